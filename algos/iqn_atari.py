@@ -203,13 +203,13 @@ class Encoder(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> Tensor:
-        inputs = frames.to(torch.float32, copy=True)
+        inputs = torch.stack(frames.unbind(dim=1), dim=3).permute(0, 3, 1, 2).float()  # a channels-last copy
         if self.pixels is None:
             inputs /= 255
         else:  # Without its background, a game is the few pixels that move.
             inputs.sub_(self.pixels.mean).div_(4 * self.pixels.variance.mean().sqrt().clamp(min=1))
         with autocast(self.precision, inputs):
-            return self.layers(inputs.contiguous(memory_format=torch.channels_last)).float()
+            return self.layers(inputs).float()
 
 
 def autocast(precision: str, inputs: Tensor) -> torch.autocast:
@@ -426,7 +426,8 @@ def explore(args: Args, agent: Agent, observations: np.ndarray, step: int, rng: 
         return random_actions
     resample_noise(agent.head)
     epsilon = 0 if args.noisy else np.interp(step, [0, args.exploration_steps], [args.start_e, args.end_e])
-    return np.where(rng.random(len(observations)) < epsilon, random_actions, agent.act(observations))
+    at_random = rng.random(len(observations)) < epsilon
+    return random_actions if at_random.all() else np.where(at_random, random_actions, agent.act(observations))
 
 
 # ==== Annealing ====
@@ -1233,6 +1234,7 @@ def compiled(args: Args, function: Callable[..., T]) -> Callable[..., T]:
     torch._functorch.config.force_non_lazy_backward_lowering = True  # so that it fails here, if at all
     # One C++ file without probes or precompiled headers halves the wait, and one thread keeps sums in a fixed order.
     options = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False, "cpp.vec_isa_ok": True, "cpp.threads": 1}
+    options["fallback_random"] = True  # the compiler's own generator is slow on narrow tensors
     on_cpu = pick_device(args).type == "cpu"
     current = torch.compile(function, fullgraph=True, dynamic=False, options=cast(Any, options) if on_cpu else None)
 
@@ -1273,13 +1275,11 @@ def prepare(args: Args) -> tuple[Args, Agent]:
             env.reset(seed=0)
             require(np.ndim(cast(Any, env.render())) == 3, f"cannot film: {args.env_id} renders no RGB frames")
 
-    if platform.libc_ver()[0] == "glibc":  # Keep freed tensors' pages: faulting them in again costs up to a third.
-        ctypes.CDLL(None).mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
     torch.set_num_threads(args.threads or min(usable_cores(), 8))
     torch.backends.cudnn.deterministic = True
     torch.manual_seed(args.seed)
     agent = Agent(args, **spaces)
+    tune_cpu(wide=any(isinstance(layer, nn.Linear) and layer.weight.numel() > 2**15 for layer in agent.modules()))
     cast(Any, agent).spaces = spaces
     if args.init_from:
         saved = read_model(args.init_from)
@@ -1287,6 +1287,17 @@ def prepare(args: Args) -> tuple[Args, Agent]:
         with refusing(f"{args.init_from} does not fit these settings"):
             agent.load_state_dict(saved["weights"])
     return args, agent.to(pick_device(args))
+
+
+def tune_cpu(wide: bool) -> None:
+    if platform.libc_ver()[0] == "glibc":  # Keep freed tensors' pages: faulting them in again costs up to a third.
+        ctypes.CDLL(None).mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+    # On recent AMD CPUs, oneDNN multiplies wide matrices twice as fast as MKL. Allowing bfloat16 is what sends products
+    # to oneDNN, which would need AMX to make use of it: they stay float32.
+    features = torch.cpu.get_capabilities()
+    if features.get("avx512_bf16") and not features.get("amx_tile"):
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16" if wide else "ieee"  # type: ignore[attr-defined]
 
 
 def validated(values: dict[str, Any]) -> Args:

@@ -61,9 +61,10 @@ def stable_baselines(name: str, script: dict[str, Any], args: Any, case: Case) -
     elif name == "mbpo_reacher":
         model = sb3.SAC("MlpPolicy", args.env_id, policy_kwargs={"net_arch": list(args.hidden_sizes)}, **options)
     else:
-        agent = script["prepare"](args)[1]
+        env = script["make_env"](args)
+        agent = script["Agent"](args, **script["describe_env"](env))
         table = agent.decode(script["np"].arange(agent.choices)[:, None])
-        env: Any = gym.wrappers.TransformAction(script["make_env"](args), table.__getitem__, gym.spaces.Discrete(625))
+        env = gym.wrappers.TransformAction(env, table.__getitem__, gym.spaces.Discrete(agent.choices))
         model = sb3.DQN("MlpPolicy", env, policy_kwargs={"net_arch": list(args.hidden_sizes)}, **options)
     if case.warm_up:
         model.learn(case.warm_up)
@@ -125,6 +126,7 @@ def limit(script: dict[str, Any], args: Any, case: Case) -> float:
     span = args.num_envs * args.num_steps if hasattr(args, "num_steps") else args.train_frequency
     (short, few), (long, many) = arithmetic(first), arithmetic(first + span)
 
+    script["tune_cpu"](wide=True)
     matrix, best = torch.randn(1024, 1024), 0.0
     for _ in range(10):
         start = time.monotonic()
