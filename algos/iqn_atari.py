@@ -142,7 +142,7 @@ PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast",
-        total_timesteps=500_000,
+        total_timesteps=900_000,
         num_envs=8,
         screen_size=42,
         conv_filters=(16, 32, 32),
@@ -158,7 +158,8 @@ PRESETS = {
         num_cosines=32,
         gamma=0.97,
         n_step=3,
-        learning_rate=1e-3,
+        double_q=True,
+        learning_rate=5e-4,
         anneal_fraction=0.3,
         buffer_size=150_000,
         learning_starts=4_000,
