@@ -357,6 +357,8 @@ class Task(gym.Wrapper):
         if args.env_id == "button-press-v3" and not args.vary_positions:
             task._freeze_rand_vec, task._last_rand_vec = True, np.array([*args.box_position, 0.115])
         task.model.vis.quality.shadowsize = task.model.vis.quality.offsamples = 0  # most of a software frame's cost
+        view = {"azimuth": 145, "elevation": -25, "distance": 1.3, "lookat": np.array([0, 0.65, 0.15])}
+        task.mujoco_renderer.default_cam_config = view  # from the package's own, the arm hides the table
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, features(np.zeros(39), args.observation).shape)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
