@@ -37,7 +37,7 @@ import time
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -1034,6 +1034,8 @@ def prepare(args: Args) -> tuple[Args, Agent]:
     if args.capture_video:
         if sys.platform == "linux" and not os.environ.get("DISPLAY"):
             os.environ.setdefault("MUJOCO_GL", "egl")
+        with suppress(ImportError):  # torch's CUDA builds load it later, and after Mesa's LLVM that is a segfault
+            importlib.import_module("triton")
         advice = "it needs moviepy, and for MuJoCo a GL library: apt install libegl1 libgl1 libgl1-mesa-dri"
         with refusing(f"cannot film: {advice}"), closing(make_env(args, film=True)) as env:
             importlib.import_module("moviepy")
