@@ -105,8 +105,10 @@ def find_runs(roots: list[Path], tags: list[str]) -> tuple[list[Run], list[LeftO
     """The finished runs under the roots, and every other run with the reason that it is left out."""
     folders, failures, left_out, runs = dict[Path, Path](), dict[Path, LeftOut](), [], []
     for root in roots:
-        for parent, _, files in os.walk(root):
+        for parent, children, files in os.walk(root):
             folder = Path(parent)
+            if "script.py" in files and "wandb" in children:  # --track's folders are named after the run
+                children.remove("wandb")
             if {"result.json", "metrics.csv"} & set(files) or re.search(r"__\d+__[0-9a-f]{10}$", folder.name):
                 folders.setdefault(folder.resolve(), folder)
             for path in folder.glob("*.json") if folder.name == "sweep" else []:

@@ -61,6 +61,8 @@ def test_pooling_labels_and_runs_left_out(tmp_path):
     (make_run(runs, seed=8) / "config.json").unlink()
     make_run(runs, seed=9, score=float("nan"))
     (runs / "config.json").write_text("{}")  # no run's
+    tracked = next(runs.glob("*__1__a*"))
+    (tracked / "wandb" / f"offline-run-{tracked.name}").mkdir(parents=True)
     assert report.report([runs], out, [TAG]) == 0
 
     rows = {
