@@ -7,6 +7,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import torch
 from harness import ATARI, ATARI_Q, ROOT, curves, same_weights
 
 pytestmark = pytest.mark.scripts(*ATARI)
@@ -89,6 +90,14 @@ def test_emulators_restore_with_sticky_actions(script, game, monkeypatch, capsys
 def test_bf16_learns(script):
     result = script.train("Bits", precision="bf16", gamma=0.5, eval_epsilon=0.0).result
     assert result["return_mean"] == 10
+
+
+def test_wide_layers_multiply_in_float32(script):
+    agent = script.agent(hidden_size=4096)
+    weight = max(agent.parameters(), key=torch.numel).detach()
+    inputs = torch.randn(64, weight.shape[1])
+    error = (inputs @ weight.T - inputs.double() @ weight.double().T).abs().max()
+    assert error < 1e-4, "With --precision fp32, products were rounded to bfloat16."
 
 
 FULL_REPLAY = """
