@@ -21,16 +21,17 @@ class Case:
     settings: dict[str, Any]  # changes to the reference preset
 
 
-ATARI = {"learning_starts": 96, "buffer_size": 10_000}
+GREEDY = {"start_e": 0.0, "end_e": 0.0}  # Both sides run the network for every action, as in most of a real run.
+ATARI = GREEDY | {"learning_starts": 96, "buffer_size": 10_000}
 SAC = {"model_ratio": [0.0, 0.0], "num_envs": 1, "train_frequency": 1, "learning_starts": 300}
 CASES = {
     "ppo_lunarlander": Case("Stable-Baselines3", 507_904, 0, {}),
     "mbpo_reacher": Case("Stable-Baselines3 SAC", 3_500, 500, SAC),
-    "ddqn_metaworld": Case("Stable-Baselines3 DQN", 2_000, 400, {"learning_starts": 300, "double_q": False}),
-    "ddqn_atari": Case("Stable-Baselines3 DQN", 440, 110, ATARI | {"double_q": False, "dueling": False, "huber": True}),
+    "ddqn_metaworld": Case("Stable-Baselines3 DQN", 2_000, 400, GREEDY | {"learning_starts": 300, "double_q": False}),
+    "ddqn_atari": Case("Stable-Baselines3 DQN", 330, 110, ATARI | {"double_q": False, "dueling": False, "huber": True}),
     "qrdqn_atari": Case("sb3-contrib", 720, 120, ATARI),
-    "iqn_atari": Case("tianshou", 224, 112, ATARI),
-    "fqf_atari": Case("tianshou", 224, 112, ATARI),
+    "iqn_atari": Case("tianshou", 176, 112, ATARI),
+    "fqf_atari": Case("tianshou", 176, 112, ATARI),
     "a2c_atari": Case("Stable-Baselines3", 4_400, 400, {}),
 }
 
@@ -47,13 +48,15 @@ def stable_baselines(name: str, script: dict[str, Any], args: Any, case: Case) -
     if hasattr(args, "buffer_size"):
         options |= {key: getattr(args, key) for key in ("buffer_size", "batch_size", "learning_starts")}
         options |= {"train_freq": args.train_frequency, "gradient_steps": getattr(args, "gradient_steps", 1)}
+    if hasattr(args, "start_e"):
+        options |= {"exploration_initial_eps": args.start_e, "exploration_final_eps": args.end_e}
     if name.endswith("atari"):
         games = VecFrameStack(make_atari_env(args.env_id, args.num_envs), args.frame_stack)
         if name == "a2c_atari":
             model = sb3.A2C("CnnPolicy", games, ent_coef=args.ent_coef, use_rms_prop=False, **options)
         else:
             algorithm = sb3.DQN if name == "ddqn_atari" else sb3_contrib.QRDQN
-            model = algorithm("CnnPolicy", games, exploration_final_eps=1.0, **options)
+            model = algorithm("CnnPolicy", games, **options)
     elif name == "ppo_lunarlander":
         options |= {"n_steps": args.num_steps, "batch_size": args.minibatch_size, "n_epochs": args.update_epochs}
         options |= {"gae_lambda": args.gae_lambda, "ent_coef": args.ent_coef}
