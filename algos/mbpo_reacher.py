@@ -389,15 +389,17 @@ def train(args: Args) -> dict[str, Any]:
     imagined = Replay(agent, args.model_buffer_size, "--model-buffer-size")
     rng = np.random.default_rng(args.seed)
     envs = Envs(args, processes=args.async_envs)
-    update = compiled(args, partial(sac_update, args, agent, target, optimizers))
+    update = compiled(args, lambda rows: sac_update(args, agent, target, optimizers, unpack(agent, rows)))
+    explore = compiled(args, lambda observations: agent.sample(observations)[0])
 
     def learn() -> None:
         if any(args.model_ratio):
             if not len(imagined) or run.due(args.model_frequency):
-                run.losses |= fit_model(args, agent.model, model_optimizer, unpack(agent, real.rows[: len(real)]))
+                everything = unpack(agent, to_tensor(real.rows[: len(real)], agent))
+                run.losses |= fit_model(args, agent.model, model_optimizer, everything)
             if rounds := run.due(args.rollout_frequency) or int(not len(imagined)):
                 length = int(scheduled(args, args.rollout_length, run.step))
-                starts = unpack(agent, real.sample(rounds * args.num_rollouts, rng)).observation
+                starts = unpack(agent, to_tensor(real.sample(rounds * args.num_rollouts, rng), agent)).observation
                 transitions, disagreement = roll_out(args, agent, starts, length)
                 imagined.add([column.cpu().numpy() for column in transitions])
                 run.losses |= {"model/disagreement": disagreement, "model/rollout_length": length}
@@ -406,7 +408,7 @@ def train(args: Args) -> dict[str, Any]:
         count = round(args.batch_size * scheduled(args, args.model_ratio, run.step))
         for _ in range(run.due(args.train_frequency) * args.gradient_steps):
             rows = np.concatenate([real.sample(args.batch_size - count, rng), imagined.sample(count, rng)])
-            run.losses |= update(unpack(agent, rows)) | {"model/share": count / args.batch_size}
+            run.losses |= update(to_tensor(rows, agent)) | {"model/share": count / args.batch_size}
 
     checkpointed = {"agent": agent, "target": target, "optimizers": optimizers, "model_optimizer": model_optimizer}
     checkpointed |= {"real": real, "imagined": imagined, "rng": rng, "envs": envs}
@@ -416,8 +418,8 @@ def train(args: Args) -> dict[str, Any]:
             if args.normalize_observations:
                 agent.moments.update(observations)
             if learning:
-                with torch.inference_mode():
-                    actions = agent.sample(observations)[0].cpu().numpy()
+                with torch.no_grad():
+                    actions = explore(observations).cpu().numpy()
             else:
                 actions = rng.uniform(-1, 1, (args.num_envs, len(agent.low)))
             envs.send(to_bounds(actions, agent.low, agent.high))
@@ -464,9 +466,9 @@ class Replay:
         return self.rows.take(rng.integers(len(self), size=size), axis=0)
 
 
-def unpack(agent: Agent, rows: np.ndarray) -> Transitions:
+def unpack(agent: Agent, rows: Tensor) -> Transitions:
     sizes = [agent.observation_size, len(agent.low), 1, agent.observation_size, 1]
-    observation, action, reward, next_observation, terminated = to_tensor(rows, agent).split(sizes, dim=1)
+    observation, action, reward, next_observation, terminated = rows.split(sizes, dim=1)
     return Transitions(observation, action, reward[:, 0], next_observation, terminated[:, 0])
 
 
