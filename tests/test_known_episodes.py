@@ -49,10 +49,14 @@ def test_short_n_step_window(script):
 
 
 def test_reward_belongs_to_its_action(script):
-    result = script.train("Bits", gamma=0.5, **{"eval_epsilon": 0.0} if script.pixels else {}).result
-    assert result["return_mean"] == 10, (
+    run = script.train("Bits", gamma=0.5, **{"eval_epsilon": 0.0} if script.pixels else {})
+    assert run.result["return_mean"] == 10, (
         "Matching a visible bit should score 10. Near 5, rewards, actions and observations are out of step; "
         "near 0, the update has the wrong sign."
+    )
+    assert run.value() == pytest.approx(1.8, abs=0.4), (
+        "A policy that matches the bit is worth about 1.8. Near 0.9, it was right by luck: observations are stored out "
+        "of step with their rewards."
     )
 
 
@@ -114,7 +118,9 @@ def test_normaliser_travels_with_the_model(script):
 def test_pixel_normaliser_travels_with_the_model(script):
     run = script.train("Bits", normalize_steps=100, gamma=0.5, eval_epsilon=0.0)
     assert run.agent.encoder.pixels.mean[0, 0] == pytest.approx(127, abs=40), "Row 0 is lit in half of the frames."
-    assert '"return_mean": 10.0' in script.run(["--evaluate", run.folder / "model.pt"]).out
+    assert '"return_mean": 10.0' in script.run(["--evaluate", run.folder / "model.pt"]).out, (
+        "A new process scores the saved model differently. Is something missing from its state_dict?"
+    )
 
 
 @pytest.mark.scripts(*FLAT)

@@ -29,7 +29,9 @@ def test_ensemble_learns_mean_noise_and_termination(script, changes):
     assert noise[:, :7].std().item() == pytest.approx(0.05, abs=0.012), "Variance and deviation may be mixed up."
     assert (steps.reward - states[:, 1]).abs().mean() < 0.1, "The reward is not learned."
     assert (steps.terminated == (states[:, 0] > 1)).float().mean() > 0.95, "Termination is not learned."
-    assert disagreement > 0 and len({float(report[f"model/held_out_error_{i}"]) for i in range(3)}) == 3
+    assert disagreement > 0 and len({float(report[f"model/held_out_error_{i}"]) for i in range(3)}) == 3, (
+        "The members are identical. Each needs its own weights and bootstrap sample."
+    )
 
     longer, _ = script.module.roll_out(agent.args, agent, states, 2)
     assert len(longer.reward) == 6000 - longer.terminated[:3000].sum(), "Rollouts go on past a termination."
@@ -73,7 +75,9 @@ def test_schedules_reach_their_ends(script, monkeypatch):
     schedule = {"rollout_length": (1, 5), "num_rollouts": 100, "schedule_start": 100, "schedule_steps": 200}
     run = script.train("Constant", total_timesteps=400, model_ratio=(0.25, 0.75), **schedule)
     assert (sizes[0], sizes[-1]) == (100, 500), "100 starts give 100 transitions at first, and later 500."
-    assert logged(run.folder, "model/share")[-1] == 0.75
+    assert logged(run.folder, "model/share")[-1] == 0.75, (
+        "The model's share of a batch does not reach the end of its schedule."
+    )
 
 
 def test_plain_sac_fits_no_model(script, monkeypatch):
@@ -84,7 +88,9 @@ def test_plain_sac_fits_no_model(script, monkeypatch):
 def test_model_data_alone_teaches_the_policy(script):
     model = {"model_epochs": 30, "nll_beta": 1.0, "learning_starts": 600}
     run = script.train("Aim", model_ratio=(1.0, 1.0), alpha=0.3, gradient_steps=2, **model)
-    assert run.agent.act(run.observations(0))[0, 0] == pytest.approx(3, abs=0.3)
+    assert run.agent.act(run.observations(0))[0, 0] == pytest.approx(3, abs=0.3), (
+        "The action that pays best was not learned."
+    )
 
 
 def test_log_density_of_squashed_actions(script):
@@ -107,4 +113,6 @@ def test_soft_target(script):
 
 def test_temperature_finds_the_target_entropy(script):
     run = script.train("Aim", alpha=0.2, autotune=True, alpha_lr=0.03, target_entropy=-0.3, model_ratio=(0.0, 0.0))
-    assert logged(run.folder, "losses/entropy")[-1] == pytest.approx(-0.3, abs=0.25)
+    assert logged(run.folder, "losses/entropy")[-1] == pytest.approx(-0.3, abs=0.25), (
+        "The temperature does not bring the entropy to its target. Is its loss's sign right?"
+    )

@@ -15,7 +15,9 @@ def test_action_table(script):
     agent = script.agent(None, bins=5)
     indices = np.arange(625)[:, None]
     actions = agent.decode(indices)
-    assert actions[[0, 1, 5, 624]].tolist() == [[-1] * 4, [-0.5, -1, -1, -1], [-1, -0.5, -1, -1], [1] * 4]
+    assert actions[[0, 1, 5, 624]].tolist() == [[-1] * 4, [-0.5, -1, -1, -1], [-1, -0.5, -1, -1], [1] * 4], (
+        "The first dimension must be the lowest digit, and the bins evenly spaced from bound to bound."
+    )
     assert np.array_equal(agent.encode(actions), indices), "Encoding does not invert decoding."
 
 
@@ -26,14 +28,18 @@ def test_snapped_expert_presses_the_button(script, factored):
     agent = script.agent(None, bins=5, factored=factored, observation="full", vary_positions=True, eval_max_steps=90)
     expert = SawyerButtonPressV3Policy()
     agent.act = lambda values: agent.decode(agent.encode(expert.get_action(values[0])[None]))
-    assert script.module.evaluate(agent.args, agent, 0)["success_rate"] == 1
+    assert script.module.evaluate(agent.args, agent, 0)["success_rate"] == 1, (
+        "The scripted expert fails through these bins: decoding, observations or success counting are wrong."
+    )
 
 
 @pytest.mark.parametrize("factored", [False, True])
 def test_picked_rows_equal_the_whole_layer(script, factored):
     agent, states = script.agent(None, bins=5, factored=factored), torch.randn(9, 6)
     actions = torch.randint(agent.choices, (9, agent.heads))
-    assert torch.allclose(agent.q(states, actions), agent(states).gather(2, actions[..., None]).mean((1, 2)), atol=1e-6)
+    assert torch.allclose(
+        agent.q(states, actions), agent(states).gather(2, actions[..., None]).mean((1, 2)), atol=1e-6
+    ), "The value that the loss reads is not the one that acting compares."
 
 
 def test_factored_heads_learn_each_dimension(script):
@@ -44,46 +50,70 @@ def test_factored_heads_learn_each_dimension(script):
             return -float(np.abs(self.action - (1, 0, -1)).sum()), True, False
 
     run = script.train("Corner", factored=True, bins=3)
-    assert run.agent.act(run.observations(0)).tolist() == [[1, 0, -1]] and run.value() == pytest.approx(0, abs=0.05)
+    assert run.agent.act(run.observations(0)).tolist() == [[1, 0, -1]] and run.value() == pytest.approx(0, abs=0.05), (
+        "Each dimension should learn its own best bin, and the value be their mean."
+    )
 
 
 def test_positions(script):
     def starts(seeds, **changes):
         with closing(script.module.make_env(script.args(None, observation="full", **changes))) as env:
             found = np.array([env.reset(seed=seed)[0] for seed in seeds])
-            assert np.array_equal(env.step(np.zeros(4, np.float32))[0][36:], found[-1, 36:]) and found[-1, 37] > 0.5
+            assert np.array_equal(env.step(np.zeros(4, np.float32))[0][36:], found[-1, 36:]) and found[-1, 37] > 0.5, (
+                "The goal is hidden, or clipped to 0 by the observation's bounds."
+            )
         return found
 
     fixed = starts([1, 2])
-    assert np.array_equal(*fixed) and fixed[0, 4:6] == pytest.approx([-0.09, 0.86 - 0.193], abs=1e-3)
-    assert np.array_equal(*starts([1, 2], env_id="push-v3"))
+    assert np.array_equal(*fixed) and fixed[0, 4:6] == pytest.approx([-0.09, 0.86 - 0.193], abs=1e-3), (
+        "Without --vary-positions, the box must stay at --box-position."
+    )
+    assert np.array_equal(*starts([1, 2], env_id="push-v3")), (
+        "Without --vary-positions, the layout must not depend on the seed."
+    )
     varied = starts([1, 2, 1], vary_positions=True)
-    assert np.array_equal(varied[0], varied[2]) and not np.array_equal(varied[0], varied[1])
+    assert np.array_equal(varied[0], varied[2]) and not np.array_equal(varied[0], varied[1]), (
+        "With --vary-positions, the layout must follow the reset's seed."
+    )
 
 
 def test_steps_are_simulator_steps(script):
     toys.LOG.clear()
     run = script.train("Success", action_repeat=4, num_envs=1, total_timesteps=200, save_every=100)
-    assert sum(event == "step" and seed >= 2**30 for event, seed in toys.LOG) == run.result["steps"] == 200
-    assert set(logged(run.folder, "charts/episodic_length")) == set(run.result["lengths"]) == {10}
-    assert run.result["success_rate"] == 1 == min(logged(run.folder, "charts/episodic_success"))
-    assert sorted(path.name for path in run.folder.glob("model_*")) == ["model_100.pt", "model_200.pt"]
+    assert sum(event == "step" and seed >= 2**30 for event, seed in toys.LOG) == run.result["steps"] == 200, (
+        "A repeated action must count each of its simulator steps."
+    )
+    assert set(logged(run.folder, "charts/episodic_length")) == set(run.result["lengths"]) == {10}, (
+        "Episode lengths must count simulator steps."
+    )
+    assert run.result["success_rate"] == 1 == min(logged(run.folder, "charts/episodic_success")), (
+        "A success inside a repeated action was lost."
+    )
+    assert sorted(path.name for path in run.folder.glob("model_*")) == ["model_100.pt", "model_200.pt"], (
+        "Numbered models must be saved every --save-every simulator steps."
+    )
 
 
 def test_stop_at_success(script):
     result = script.train("Success", eval_every=200, stop_at_success=1.0).result
-    assert (result["stop_reason"], result["steps"]) == ("stop_at_success", 200)
+    assert (result["stop_reason"], result["steps"]) == ("stop_at_success", 200), (
+        "The run must finish at the first evaluation that reaches the success rate."
+    )
 
 
 def test_reference_replay_is_under_100_mb(script):
     replay = script.module.Replay(script.module.Args(), 6, 1)
-    assert sum(getattr(value, "nbytes", 0) for value in vars(replay).values()) == replay.nbytes < 100e6
+    assert sum(getattr(value, "nbytes", 0) for value in vars(replay).values()) == replay.nbytes < 100e6, (
+        "The reference replay is too large, or `nbytes` misstates it."
+    )
 
 
 @pytest.mark.parametrize(("words", "cause"), [(["--render"], "display"), (["--env-id", "push-v2"], "push-v3")])
 def test_refusals(script, words, cause):
     refused = script.run([*words, "--log-dir", script.log_dir], environment={"DISPLAY": "", "WAYLAND_DISPLAY": ""})
-    assert (refused.code, cause in refused.err, script.log_dir.exists()) == (2, True, False)
+    assert (refused.code, cause in refused.err, script.log_dir.exists()) == (2, True, False), (
+        "Bad input must exit 2, name its cause and make no folder."
+    )
 
 
 @pytest.mark.slow

@@ -19,8 +19,10 @@ def test_clipped_objective(script):
 
 
 def test_one_sample_minibatch(script):
-    run = script.train(num_envs=1, num_steps=5, minibatch_size=4, total_timesteps=20)
-    assert np.isfinite(logged(run.folder, "losses/policy_loss")).all()
+    try:
+        script.train(num_envs=1, num_steps=5, minibatch_size=4, total_timesteps=20)
+    except FloatingPointError:
+        raise AssertionError("A minibatch of one has no deviation to normalise its advantage by.") from None
 
 
 def test_value_clipping(script):
@@ -39,13 +41,15 @@ def test_target_kl_ends_the_passes(script, monkeypatch):
     for target_kl, expected in ((1e-12, 2), (1e3, 8)):
         calls.clear()
         script.train(total_timesteps=128, target_kl=target_kl)
-        assert len(calls) == expected
+        assert len(calls) == expected, "--target-kl must end the epochs early, and only when it is exceeded."
 
 
 def test_reward_normalisation_removes_the_scale(script):
     values = [script.train("Constant", {"reward": reward}, normalize_rewards=True).value() for reward in (1.0, 100.0)]
     deviation = np.cumsum(0.9 ** np.arange(5)).std()
-    assert values == pytest.approx([10 / deviation] * 2, abs=0.5)
+    assert values == pytest.approx([10 / deviation] * 2, abs=0.5), (
+        "Normalised rewards must be divided by the deviation of the discounted return."
+    )
 
 
 class Offset(toys.Bits):
@@ -65,7 +69,9 @@ def test_discrete_actions_that_do_not_start_at_zero(script):
 def test_sampling_follows_the_softmax(script):
     torch.manual_seed(0)
     drawn = script.module.draw(torch.tensor([0.1, 0.2, 0.7]).log().expand(20_000, 3))
-    assert (drawn.bincount() / 20_000).tolist() == pytest.approx([0.1, 0.2, 0.7], abs=0.01)
+    assert (drawn.bincount() / 20_000).tolist() == pytest.approx([0.1, 0.2, 0.7], abs=0.01), (
+        "Sampled actions do not follow the policy's probabilities."
+    )
 
 
 @pytest.mark.scripts("ppo_lunarlander", "a2c_atari")

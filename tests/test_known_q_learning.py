@@ -143,7 +143,9 @@ def test_fraction_gradient_is_the_wasserstein_derivative(script):
     for function in (torch.square, lambda x: (3 * x).exp(), lambda x: -(x**3)):
         nudges = 1e-4 * torch.eye(5, dtype=torch.float64)[1:-1]
         numerical = [(distance(function, edges + h) - distance(function, edges - h)).item() / 2e-4 for h in nudges]
-        assert gradient(function, edges).tolist() == pytest.approx(numerical, abs=1e-4)
+        assert gradient(function, edges).tolist() == pytest.approx(numerical, abs=1e-4), (
+            "The fraction gradient is not the derivative of the 1-Wasserstein distance."
+        )
 
 
 @pytest.mark.scripts("fqf_atari")
@@ -155,7 +157,9 @@ def test_fractions_settle_where_the_distance_is_least(script, monkeypatch):
     run = script.train("Lottery", num_quantiles=2, fraction_lr=3e-4)
     edges, _, _ = run.agent.propose(run.agent.encoder(torch.from_numpy(run.observations(0))))
     assert edges[0, 1].item() == pytest.approx(0.608, abs=0.01), "Below 0.5, the proposal layer climbs its loss."
-    assert logged(run.folder, "losses/fraction_entropy")[-1] == pytest.approx(0.67, abs=0.01)
+    assert logged(run.folder, "losses/fraction_entropy")[-1] == pytest.approx(0.67, abs=0.01), (
+        "The logged entropy is not that of the bins' widths."
+    )
 
 
 @pytest.mark.scripts("fqf_atari")
@@ -186,7 +190,9 @@ def test_risk(script):
 @pytest.mark.scripts("iqn_atari")
 @pytest.mark.parametrize(("risk", "expected"), [("neutral", 0.5), ("cvar", 0.125), ("wang", 0.2266), ("cpw", 0.4606)])
 def test_distortions_of_one_half(script, risk, expected):
-    assert script.module.distort(torch.tensor(0.5), risk, None).item() == pytest.approx(expected, abs=1e-4)
+    assert script.module.distort(torch.tensor(0.5), risk, None).item() == pytest.approx(expected, abs=1e-4), (
+        "The distortion differs from the paper's formula."
+    )
 
 
 def test_all_switches_together_learn_from_pixels(script):
@@ -206,7 +212,9 @@ def test_plateau(script):
     torchs = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.75, 5, 0, "abs", 3, 0.3)
     for mean in [*np.linspace(-21, -10, 20), *[-10] * 20, -9, *[-12] * 40]:
         torchs.step(mean)
-        assert ours.step([mean]) == pytest.approx(optimizer.param_groups[0]["lr"])
+        assert ours.step([mean]) == pytest.approx(optimizer.param_groups[0]["lr"]), (
+            "The rate does not fall as torch's ReduceLROnPlateau, with an absolute threshold, makes it."
+        )
     changes = {"plateau": True, "plateau_patience": 5, "plateau_cooldown": 5, "min_learning_rate": 1e-3}
     run = script.train("Constant", {"reward": -1.0}, total_timesteps=1600, anneal_fraction=0.0, **changes)
     assert logged(run.folder, "charts/learning_rate")[-1] == 1e-3, "A flat negative return is no progress."

@@ -123,5 +123,5 @@ def test_running_moments(script):
     rows, moments = 1000 + torch.randn(500, 3), script.module.RunningMoments(3)
     for part in rows.split([1, 7, 200, 292]):
         moments.update(part)
-    assert torch.allclose(moments.mean, rows.mean(dim=0))
-    assert torch.allclose(moments.variance, rows.var(dim=0, correction=0), rtol=1e-3)
+    assert torch.allclose(moments.mean, rows.mean(dim=0)), "The running mean is not that of all rows seen."
+    assert torch.allclose(moments.variance, rows.var(dim=0, correction=0), rtol=1e-3), "The running variance is wrong."
