@@ -11,16 +11,16 @@ from PIL import Image
 
 ROOT = Path(__file__).resolve().parent.parent
 HEIGHT, FRAMES = 170, 100
-# For each script: one frame in how many is shown, and flags for --evaluate.
+# For each script: the first frame shown, one frame in how many, and flags for --evaluate.
 SCENES = {
-    "ddqn_atari": (2, ["--eval-episodes", "1", "--eval-max-steps", "200"]),
-    "ppo_lunarlander": (2, ["--eval-episodes", "1"]),
-    "mbpo_reacher": (2, ["--eval-episodes", "4"]),
-    "ddqn_metaworld": (1, ["--eval-episodes", "4", "--eval-max-steps", "100"]),
+    "ddqn_atari": (300, 2, ["--eval-episodes", "1", "--eval-max-steps", "500"]),
+    "ppo_lunarlander": (0, 2, ["--eval-episodes", "1"]),
+    "mbpo_reacher": (0, 2, ["--eval-episodes", "4"]),
+    "ddqn_metaworld": (0, 1, ["--eval-episodes", "4", "--eval-max-steps", "100"]),
 }
 
 
-def scene(name: str, stride: int, flags: list[str]) -> list[Image.Image]:
+def scene(name: str, first: int, stride: int, flags: list[str]) -> list[Image.Image]:
     with tempfile.TemporaryDirectory() as folder:
         model = shutil.copy(ROOT / "benchmark" / "results" / name / "model.pt", folder)
         command = [sys.executable, str(ROOT / "algos" / f"{name}.py"), "--evaluate", model, "--capture-video", "4"]
@@ -30,7 +30,8 @@ def scene(name: str, stride: int, flags: list[str]) -> list[Image.Image]:
             with VideoFileClip(path) as clip:
                 frames += [Image.fromarray(frame) for frame in clip.iter_frames()]
     size = HEIGHT * frames[0].width // frames[0].height, HEIGHT
-    return [frames[min(index * stride, len(frames) - 1)].resize(size, Image.Resampling.BOX) for index in range(FRAMES)]
+    shown = (min(first + index * stride, len(frames) - 1) for index in range(FRAMES))
+    return [frames[index].resize(size, Image.Resampling.BOX) for index in shown]
 
 
 def main() -> None:
