@@ -108,6 +108,7 @@ class Args:
     train_frequency: PositiveInt = 4  # steps between updates
     target_network_frequency: PositiveInt = 10_000  # steps between copies to the target network
     prioritized: bool = False  # replay transitions with large errors more often
+    priority_error: Literal["pairs", "means"] = "pairs"  # between quantiles and targets in pairs, or their means
     priority_alpha: NonNegativeFloat = 0.5  # a priority is the error to this power
     priority_beta: Fraction = 0.4  # first exponent of the importance weights; it rises to 1
     start_e: Fraction = 1.0  # first chance of a random action
@@ -142,33 +143,35 @@ PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast",
-        total_timesteps=500_000,
-        num_envs=8,
+        total_timesteps=1_200_000,
+        num_envs=32,
         screen_size=42,
         conv_filters=(16, 32, 32),
         conv_kernels=(4, 4, 3),
         conv_strides=(2, 2, 2),
         feature_size=256,
-        hidden_size=64,
+        hidden_size=128,
         normalize_steps=4_000,
         dueling=True,
         num_quantiles=8,
         num_cosines=32,
         fraction_lr=1e-7,
-        gamma=0.97,
+        gamma=0.94,
         n_step=3,
-        learning_rate=1e-3,
+        double_q=True,
+        learning_rate=1.2e-3,
         anneal_fraction=0.3,
-        buffer_size=150_000,
-        learning_starts=4_000,
-        train_frequency=8,
-        target_network_frequency=1_000,
+        batch_size=64,
+        buffer_size=400_000,
+        learning_starts=8_000,
+        train_frequency=32,
+        target_network_frequency=2_000,
         prioritized=True,
+        priority_error="means",
         end_e=0.02,
-        exploration_steps=30_000,
+        exploration_steps=60_000,
         eval_every=0,
         eval_episodes=20,
-        log_every=2_000,
         threads=1,
         compile=True,
     ),
@@ -338,7 +341,7 @@ def compute_loss(args: Args, agent: Agent, target: Agent, batch: "Batch") -> tup
     losses = quantile_huber_loss(quantiles, targets, fractions, args.kappa)
     logged = {"quantile_loss": losses.mean(), "q_values": quantiles.mean(), "fraction_entropy": entropy.mean()}
     losses = losses + (gradient * edges[:, 1:-1]).sum(dim=1) - args.ent_coef * entropy  # its derivative is `gradient`
-    return (batch.weight * losses).mean(), mean_error(quantiles, targets), logged
+    return (batch.weight * losses).mean(), absolute_error(quantiles, targets, args.priority_error), logged
 
 
 # ==== Quantile regression ====
@@ -357,8 +360,10 @@ def quantile_huber_loss(
     return (weights * huber).mean(dim=2).sum(dim=1) / kappa
 
 
-def mean_error(quantiles: Tensor, targets: Tensor) -> Tensor:
-    """The absolute error [B] over all pairs of a quantile [B, N] and a target [B, M]."""
+def absolute_error(quantiles: Tensor, targets: Tensor, between: str) -> Tensor:
+    """The error [B] between quantiles [B, N] and targets [B, M]. That of pairs includes the return's own spread."""
+    if between == "means":
+        return (targets.mean(dim=1) - quantiles.detach().mean(dim=1)).abs()
     return (targets[:, None, :] - quantiles.detach()[:, :, None]).abs().mean(dim=(1, 2))
 
 

@@ -102,6 +102,7 @@ class Args:
     train_frequency: PositiveInt = 4  # steps between updates
     target_network_frequency: PositiveInt = 10_000  # steps between copies to the target network
     prioritized: bool = False  # replay transitions with large errors more often
+    priority_error: Literal["pairs", "means"] = "pairs"  # between quantiles and targets in pairs, or their means
     priority_alpha: NonNegativeFloat = 0.5  # a priority is the error to this power
     priority_beta: Fraction = 0.4  # first exponent of the importance weights; it rises to 1
     start_e: Fraction = 1.0  # first chance of a random action
@@ -303,7 +304,7 @@ def compute_loss(args: Args, agent: Agent, target: Agent, batch: "Batch") -> tup
 
     losses = quantile_huber_loss(quantiles, targets, fractions, args.kappa)
     logged = {"quantile_loss": losses.mean(), "q_values": quantiles.mean()}
-    return (batch.weight * losses).mean(), mean_error(quantiles, targets), logged
+    return (batch.weight * losses).mean(), absolute_error(quantiles, targets, args.priority_error), logged
 
 
 # ==== Quantile regression ====
@@ -322,8 +323,10 @@ def quantile_huber_loss(
     return (weights * huber).mean(dim=2).sum(dim=1) / kappa
 
 
-def mean_error(quantiles: Tensor, targets: Tensor) -> Tensor:
-    """The absolute error [B] over all pairs of a quantile [B, N] and a target [B, M]."""
+def absolute_error(quantiles: Tensor, targets: Tensor, between: str) -> Tensor:
+    """The error [B] between quantiles [B, N] and targets [B, M]. That of pairs includes the return's own spread."""
+    if between == "means":
+        return (targets.mean(dim=1) - quantiles.detach().mean(dim=1)).abs()
     return (targets[:, None, :] - quantiles.detach()[:, :, None]).abs().mean(dim=(1, 2))
 
 
