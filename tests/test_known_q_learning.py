@@ -96,6 +96,19 @@ def test_priorities_bias_without_weights(script, monkeypatch):
     assert value > (0.25 if script.name in QUANTILE else 0.2), "Large errors do not seem to be replayed more often."
 
 
+@pytest.mark.scripts(*QUANTILE)
+@pytest.mark.parametrize(("between", "expected"), [("pairs", [1.0, 1.5]), ("means", [0.0, 1.0])])
+def test_priority_error(script, between, expected, monkeypatch):
+    """Quantiles 0 and 2 meet targets that equal them, then targets that are lower by 1."""
+    quantiles, targets = torch.tensor([[0.0, 2.0], [0.0, 2.0]]), torch.tensor([[0.0, 2.0], [-1.0, 1.0]])
+    error = script.module.absolute_error
+    monkeypatch.setattr(script.module, "absolute_error", lambda _, __, kind: error(quantiles, targets, kind))
+    agent = script.agent(priority_error=between)
+    assert script.module.compute_loss(agent.args, agent, agent, batch_of(script, 2))[1].tolist() == expected, (
+        "Pairs take the absolute value before the mean, so that even a right distribution has an error; means, after."
+    )
+
+
 @pytest.mark.parametrize("num_envs", [1, 7])
 def test_intervals_do_not_interfere(script, num_envs, monkeypatch):
     syncs, updates, compute_loss = [], [], script.module.compute_loss

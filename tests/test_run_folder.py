@@ -1,5 +1,6 @@
 """The public face of a script: its command line, its run folder and its saved models."""
 
+import importlib
 import json
 import os
 import shutil
@@ -217,6 +218,24 @@ def test_missing_gl_is_named_before_training(script):
         ["--capture-video", 1, "--log-dir", script.log_dir], environment={"MUJOCO_GL": "glfw", "DISPLAY": ""}
     )
     assert (refused.code, "libegl1" in refused.err, script.log_dir.exists()) == (2, True, False), refused.err
+
+
+@pytest.mark.scripts("mbpo_reacher", "ddqn_metaworld")
+def test_triton_loads_before_the_renderer(script, monkeypatch):
+    """With a CUDA build of torch, the other order is a segfault."""
+    order, make_env, import_module = [], script.module.make_env, importlib.import_module
+
+    def renderer(args, film=False):
+        script.module.require(not film, f"loaded: {order}")
+        return make_env(args)
+
+    monkeypatch.setattr(script.module, "make_env", renderer)
+    monkeypatch.setattr(
+        importlib, "import_module", lambda name, *rest: order.append(name) or import_module(name, *rest)
+    )
+    monkeypatch.setenv("MUJOCO_GL", "egl")
+    with pytest.raises(script.module.BadInput, match="triton"):
+        script.module.prepare(script.args(capture_video=1))
 
 
 @pytest.mark.scripts("ppo_lunarlander")
