@@ -1216,7 +1216,8 @@ def compiled(args: Args, function: Callable[..., T]) -> Callable[..., T]:
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             if STOP:  # The signal reached the compiler too. The last checkpoint stands.
                 raise Paused from None
-            say(f"running uncompiled: {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}")
+            hint = "torch cannot compile from a path with a space; install it elsewhere. " * (" " in torch.__file__)
+            say(f"running uncompiled: {hint}{type(error).__name__}: {' '.join(str(error).split())[:200]}")
             current = function
             return function(*inputs)
 

@@ -239,9 +239,24 @@ def test_triton_loads_before_the_renderer(script, monkeypatch):
 
 
 @pytest.mark.scripts("ppo_lunarlander")
+def test_a_space_in_torchs_path_is_named(script, monkeypatch, capsys):
+    """Torch does not quote its library folder for the linker."""
+
+    def fail(*_):
+        raise torch._dynamo.exc.TorchDynamoException("cannot find -ltorch")
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: fail)
+    for path, named in (("/my project/torch/__init__.py", True), ("/project/torch/__init__.py", False)):
+        monkeypatch.setattr(torch, "__file__", path)
+        assert script.module.compiled(script.args(compile=True), abs)(-3) == 3
+        assert ("path with a space" in capsys.readouterr().err) == named
+
+
+@pytest.mark.scripts("ppo_lunarlander")
 def test_without_a_compiler_it_says_so_and_runs(script, tmp_path):
     environment = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     command = [sys.executable, script.path, *script.flags(**SHORT, compile=True)]
     run = subprocess.run(command, env=environment | {"PYTHONPATH": str(ROOT / "tests")}, capture_output=True, text=True)
     assert (run.returncode, run.stderr.count("running uncompiled")) == (0, 1), run.stderr
+    assert "no-such-compiler" in run.stderr
     assert same_weights(script.folder(), script.train(**SHORT, log_dir=str(tmp_path / "eager")).folder)
