@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-TORCH := $(shell grep '^torch==' requirements.txt)
+# Which build of torch: auto, cpu, cuda (PyPI's), or one of PyTorch's own, such as cu126 for GPUs before the T4.
+TORCH ?= auto
+PIN := $(shell grep '^torch==' requirements.txt)
 
 .PHONY: pong install test check results
 
@@ -22,18 +24,30 @@ results: install
 	$(BIN)/python benchmark/report.py benchmark/results --out report
 	rm -rf docs/results && mkdir docs/results && cp report/report.md report/*.png docs/results
 
-# On Linux, PyPI's torch brings gigabytes of CUDA. Without a GPU, first look for a CPU build: where pip already looks,
-# then at PyTorch's own index.
-$(VENV)/.installed: requirements.txt
+$(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
-	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
-	    $(BIN)/pip install -q --no-deps '$(TORCH)+cpu' 2>/dev/null \
-	    || $(BIN)/pip install -q --no-deps --retries 1 '$(TORCH)+cpu' --index-url https://download.pytorch.org/whl/cpu \
-	    || echo "No CPU build of torch was found; taking the default one."; \
+
+# On Linux, PyPI's torch brings gigabytes of CUDA. So `auto` keeps a torch that is there, and else takes a CPU build on a
+# machine with no GPU, unless that may be a cluster's login node. A named build is looked for where pip already looks,
+# then at PyTorch's own index.
+$(VENV)/.torch-$(TORCH): requirements.txt | $(BIN)/pip
+	@set -e; build=$(TORCH); \
+	if [ $$build != auto ]; then $(BIN)/pip uninstall -qy torch 2>/dev/null; rm -f $(VENV)/.torch-[!a]*; \
+	elif ! { $(BIN)/pip show -q torch || nvidia-smi -L || command -v sbatch; } >/dev/null 2>&1; then build=cpu; fi; \
+	if [ "$$(uname)" = Linux ] && [ $$build != auto ] && [ $$build != cuda ]; then \
+	    $(BIN)/pip install -q --no-deps "$(PIN)+$$build" 2>/dev/null \
+	    || $(BIN)/pip install -q --no-deps --retries 1 "$(PIN)+$$build" --index-url https://download.pytorch.org/whl/$$build \
+	    || { echo "No $$build build of torch was found."; [ $(TORCH) = auto ]; }; \
 	fi
+	@touch $@
+
+$(VENV)/.installed: $(VENV)/.torch-$(TORCH)
 	$(BIN)/pip install -q -r requirements.txt
-	touch $@
+	@$(BIN)/python -c 'import torch; print("Installed torch", torch.__version__, "with" if torch.version.cuda else "without", "CUDA. For another build: make install TORCH=cpu, cuda or cu126")'
+	@$(BIN)/python -c 'import Box2D' 2>/dev/null \
+	    || echo "This platform has no build of Box2D, which only LunarLander and its kin need. To compile one: pip install swig && pip install box2d-py"
+	@touch $@
 
 $(VENV)/.installed-dev: requirements-dev.txt $(VENV)/.installed
 	$(BIN)/pip install -q -r requirements-dev.txt

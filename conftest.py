@@ -3,15 +3,21 @@
 It is not in tests/, where pytest would not find these options when the copy lies in the project's root.
 """
 
+import shlex
 from pathlib import Path
 
 import pytest
+import tyro
 from harness import ALL, ROOT, Script
 
 
 def pytest_addoption(parser):
     parser.addoption("--script", type=Path, help="test this edited copy, and nothing else")
     parser.addoption("--like", choices=ALL, help="the script that it was copied from")
+    parser.addoption(
+        "--copy-flags", default="", help='flags for every run of the copy, as in --copy-flags="--no-shift"'
+    )
+    parser.addoption("--device", default="cpu", help="train on this device")
     parser.addoption("--slow", action="store_true", help="run the slow tests too")
 
 
@@ -32,13 +38,15 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     like = config.getoption("like")
+    bare = like and "def open_run(" not in config.getoption("script").read_text(encoding="utf-8-sig")
     kept, dropped = [], []
     for item in items:
         name = item.callspec.params.get("script") if hasattr(item, "callspec") else None
-        ours_only = item.get_closest_marker("shipped")
-        wanted = (not like or (name == like and not ours_only)) and (
-            config.getoption("slow") or "slow" not in item.keywords
-        )
+        marks = {marker.name for marker in item.iter_markers()}
+        wanted = not like or (name == like and "shipped" not in marks)
+        wanted &= not bare or (item.path.name.startswith(("test_known", "test_replay")) and "full" not in marks)
+        wanted &= config.getoption("slow") or "slow" not in marks
+        wanted &= config.getoption("device") == "cpu" or "cpu" not in marks
         (kept if wanted else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
@@ -47,4 +55,10 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def script(request, tmp_path):
     path = request.config.getoption("script") or ROOT / "algos" / f"{request.param}.py"
-    return Script(request.param, (request.config.invocation_params.dir / path).resolve(), tmp_path / "runs")
+    path = (request.config.invocation_params.dir / path).resolve()
+    script = Script(request.param, path, tmp_path / "runs", {"device": request.config.getoption("device")})
+    if words := shlex.split(request.config.getoption("copy_flags")):
+        parsed = vars(tyro.cli(script.module.Args, args=words))
+        names = [word.partition("=")[0][2:].replace("-", "_") for word in words if word.startswith("--")]
+        script.always |= {name: parsed[name] for name in parsed if name in names or f"no_{name}" in names}
+    return script

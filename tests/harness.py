@@ -7,13 +7,17 @@ import json
 import multiprocessing
 import os
 import runpy
+import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROOT = Path(__file__).resolve().parent.parent
 QUANTILE = ("fqf_atari", "iqn_atari", "qrdqn_atari")
@@ -21,6 +25,9 @@ ATARI_Q = (*QUANTILE, "ddqn_atari")
 ATARI = (*ATARI_Q, "a2c_atari")
 FLAT = ("ppo_lunarlander", "mbpo_reacher", "ddqn_metaworld")
 ALL = (*ATARI, *FLAT)
+ONE_OF_EACH = ("fqf_atari", *FLAT)
+RELEASE = "06c7a27"
+RUNTIME = "# ==== Runtime"
 
 COMMON = dict(seed=1, gamma=0.9, eval_every=0, eval_episodes=4, log_every=100, device="cpu", threads=1, compile=False)
 PIXELS = dict(screen_size=8, frame_stack=1, conv_filters=(16,), conv_kernels=(8,), conv_strides=(1,), hidden_size=32)
@@ -72,6 +79,7 @@ class Script:
     name: str
     path: Path
     log_dir: Path
+    always: dict = field(default_factory=dict)  # settings from pytest's --device and --copy-flags
 
     @property
     def module(self):
@@ -81,10 +89,36 @@ class Script:
     def pixels(self):
         return self.name in ATARI
 
+    @property
+    def bare(self):
+        return not hasattr(self.module, "open_run")
+
+    def edited(self, *pairs, name="edited.py"):
+        """A copy in which each old text, found once above the runtime, is replaced by the new."""
+        text, marker, runtime = self.path.read_text(encoding="utf-8-sig").partition(RUNTIME)
+        for old, new in pairs:
+            assert text.count(old) == 1, f"{text.count(old)} places for {old!r}"
+            text = text.replace(old, new)
+        path = Path(tempfile.mkdtemp(dir=self.log_dir.parent), name)
+        path.write_text(text + marker + runtime, encoding="utf-8")
+        return replace(self, path=path)
+
+    def released(self):
+        """The script as the first release had it."""
+        shown = subprocess.run(["git", "show", f"{RELEASE}:algos/{self.name}.py"], cwd=ROOT, capture_output=True)
+        if shown.returncode:
+            pytest.skip("this needs the repository's history")
+        path = Path(tempfile.mkdtemp(dir=self.log_dir.parent), f"{self.name}.py")
+        path.write_bytes(shown.stdout)
+        return replace(self, path=path)
+
+    def elsewhere(self, name="unbroken"):
+        return replace(self, log_dir=self.log_dir.with_name(name))
+
     def settings(self, toy="Walk", options=None, **changes):
         form = {"pixels": self.pixels, "box": self.name in ("mbpo_reacher", "ddqn_metaworld")}
         env = {"env_id": f"toys:{toy}-v0", "env_kwargs": form | (options or {})} if toy else {}
-        return COMMON | SMALL[self.name] | env | {"log_dir": str(self.log_dir)} | changes
+        return COMMON | SMALL[self.name] | env | {"log_dir": str(self.log_dir)} | self.always | changes
 
     def args(self, *toy, **changes):
         return self.module.Args(**self.settings(*toy, **changes))
@@ -98,10 +132,35 @@ class Script:
 
     def train(self, *toy, **changes):
         args = self.args(*toy, **changes)
+        if self.bare:
+            result = self.module.train(args)
+            return Finished(self, Path(result["folder"]), result)
         before = set(Path(args.log_dir).glob("*/result.json"))
         self.module.train(args)
-        (result,) = set(Path(args.log_dir).glob("*/result.json")) - before
-        return Finished(self, result.parent)
+        (path,) = set(Path(args.log_dir).glob("*/result.json")) - before
+        return Finished(self, path.parent, json.loads(path.read_text()))
+
+    def main(self, words, capsys):
+        """The exit code and stderr of the command line, run in this process."""
+        capsys.readouterr()
+        try:
+            code = self.module.main(list(map(str, words)))
+        except SystemExit as stop:
+            code = stop.code
+        return code, capsys.readouterr().err
+
+    def pause(self, step, monkeypatch, *toy, **changes):
+        """The folder of a run that was paused once it had reached the step."""
+        record = self.module.Run.record
+
+        def record_then_stop(run, *inputs):
+            record(run, *inputs)
+            self.module.STOP.extend([0] * (run.step >= step))
+
+        with monkeypatch.context() as patch, pytest.raises(self.module.Paused):
+            patch.setattr(self.module.Run, "record", record_then_stop)
+            self.train(*toy, **changes)
+        return max(self.log_dir.glob("*/checkpoint.pt"), key=os.path.getmtime).parent
 
     def folder(self):
         (folder,) = self.log_dir.iterdir()
@@ -118,14 +177,26 @@ class Script:
 class Finished:
     script: Script
     folder: Path
-
-    @property
-    def result(self):
-        return json.loads((self.folder / "result.json").read_text())
+    result: dict
 
     @property
     def agent(self):
-        return self.script.module.load_agent(self.folder / "model.pt")
+        if not self.script.bare:
+            return self.script.module.load_agent(self.folder / "model.pt")
+        module, saved = self.script.module, torch.load(self.folder / "model.pt")
+        agent = module.Agent(module.Args(**saved["settings"]), **saved["spaces"])
+        agent.load_state_dict(saved["weights"])
+        return agent.eval()
+
+    def score(self, **changes):
+        """The saved model's scores, in a new process if the script has --evaluate."""
+        if self.script.bare:
+            agent = self.agent
+            vars(agent.args).update(changes)
+            return self.script.module.evaluate(agent.args, agent, agent.args.eval_seed)
+        scored = self.script.run(["--evaluate", self.folder / "model.pt", *as_flags(changes)])
+        assert scored.code == 0, scored.err
+        return json.loads(scored.out)
 
     def observations(self, *states):
         import toys
@@ -139,9 +210,16 @@ class Finished:
 
 def curves(folder):
     """The logged points without their timings."""
+    if not (folder / "metrics.csv").exists():  # a bare copy's
+        board = EventAccumulator(str(folder), {"scalars": 0}).Reload()
+        return [(event.step, tag, event.value) for tag in board.Tags()["scalars"] for event in board.Scalars(tag)]
     with (folder / "metrics.csv").open(newline="") as file:
         rows = [(int(row["step"]), row["tag"], float(row["value"])) for row in csv.DictReader(file)]
     return [row for row in rows if row[1] != "charts/SPS"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def logged(folder, tag):
@@ -168,6 +246,7 @@ def as_main(path, words, output, environment, before, cwd):
     if before:
         before()
     sys.argv = [str(path), *map(str, words)]
+    sys.path.insert(0, str(Path(path).parent))
     runpy.run_path(str(path), run_name="__main__")
 
 
@@ -180,6 +259,13 @@ class Process:
         self.process = CONTEXT.Process(target=as_main, args=inputs)
         self.process.start()
         self.pid = self.process.pid
+
+    def wait_for(self, text):
+        """Wait until stderr has this text."""
+        path, deadline = Path(self.output.name) / "err", time.monotonic() + 300
+        while not (path.exists() and text in path.read_text(errors="replace")):
+            assert self.process.is_alive() and time.monotonic() < deadline, self.wait().err
+            time.sleep(0.02)
 
     def wait(self):
         self.process.join(600)

@@ -4,11 +4,13 @@ import csv
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from harness import ATARI, ATARI_Q, ROOT, curves, same_weights
+from harness import ATARI, ATARI_Q, ROOT, curves, logged, same_weights
 
 pytestmark = pytest.mark.scripts(*ATARI)
 SCREEN = {"screen_size": 24, "conv_strides": (8,), "frame_stack": 2, "eval_episodes": 1, "eval_max_steps": 10}
@@ -43,6 +45,7 @@ def test_steps_and_lives_of_real_games(script):
         assert terminals == 5 and not envs.observations[0, 0].any(), "A game is five lives, and only then a reset."
 
 
+@pytest.mark.cpu
 def test_exact_resume_across_reseeding(script, monkeypatch):
     monkeypatch.setattr(script.module.Emulators, "RESEED_AFTER", 70)
     options = SCREEN | {"env_id": "ALE/Breakout-v5", "num_envs": 3, "total_timesteps": 1500}
@@ -50,16 +53,7 @@ def test_exact_resume_across_reseeding(script, monkeypatch):
         options |= {"prioritized": True, "noisy": True, "n_step": 3, "train_frequency": 30, "batch_size": 8}
         options |= {"learning_starts": 900}
     unbroken = script.train(None, **options, log_dir=str(script.log_dir.with_name("unbroken")))
-    record = script.module.Run.record
-
-    def record_then_stop(run, step):
-        record(run, step)
-        if run.step == 1200:
-            script.module.STOP.append(0)
-
-    monkeypatch.setattr(script.module.Run, "record", record_then_stop)
-    with pytest.raises(script.module.Paused):
-        script.train(None, **options)
+    script.pause(1200, monkeypatch, None, **options)
     resumed = script.train(None, **options)
     assert same_weights(resumed.folder, unbroken.folder) and curves(resumed.folder) == curves(unbroken.folder)
 
@@ -92,12 +86,73 @@ def test_bf16_learns(script):
     assert result["return_mean"] == 10
 
 
+@pytest.mark.cpu
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="this CPU cannot round to bfloat16")
 def test_wide_layers_multiply_in_float32(script):
     agent = script.agent(hidden_size=4096)
     weight = max(agent.parameters(), key=torch.numel).detach()
     inputs = torch.randn(64, weight.shape[1])
-    error = (inputs @ weight.T - inputs.double() @ weight.double().T).abs().max()
+    with script.module._tuned(agent.args, agent):
+        error = (inputs @ weight.T - inputs.double() @ weight.double().T).abs().max()
     assert error < 1e-4, "With --precision fp32, products were rounded to bfloat16."
+
+
+@pytest.mark.scripts("fqf_atari")
+def test_an_id_means_what_it_is_registered_with(script):
+    def registered(name, **keywords):
+        keywords = gym.spec("ALE/Breakout-v5").kwargs | keywords
+        gym.register(f"{name}-v0", "ale_py.env:AtariEnv", kwargs=keywords)
+        return script.args(None, env_id=f"{name}-v0", num_envs=1, **SCREEN)
+
+    def frames_of_steps(args):
+        with closing(script.module.make_env(args)) as env:
+            env.reset(seed=0)
+            return set(np.diff([env.step(0)[4]["episode_frame_number"] for _ in range(30)]).tolist())
+
+    args = registered("Short", full_action_space=True, max_num_frames_per_episode=80)
+    agent = script.module.prepare(args)[1]
+    assert agent.spaces == {"num_actions": 18}
+    assert script.module.evaluate(replace(args, eval_max_steps=100), agent, 0)["lengths"][0] <= 20
+    assert frames_of_steps(script.args(None, env_id="Breakout-v4", **SCREEN)) == {2, 3, 4}
+    by_flag = script.args(None, env_id="BreakoutNoFrameskip-v4", env_kwargs={"mode": 8, "difficulty": 1}, **SCREEN)
+    for args in (registered("Hard", mode=8, difficulty=1), by_flag):
+        with closing(script.module.make_env(args)) as env:
+            assert (env.unwrapped._game_mode, env.unwrapped._game_difficulty) == (8, 1)
+        assert frames_of_steps(args) == {4}
+
+
+@pytest.mark.scripts("fqf_atari")
+def test_a_frame_limit_is_no_lost_life(script):
+    """The game is cut with a bonus life in hand, so the next one starts with fewer."""
+    args = script.args(None, env_id="ALE/Breakout-v5", env_kwargs={"max_num_frames_per_episode": 40}, num_envs=1)
+    with closing(script.module.make_envs(args)) as envs:
+        recv, starts = envs.ale.recv, []
+
+        def with_bonus():
+            *outcome, truncated, info = recv()
+            return *outcome, truncated, info | {"lives": info["lives"] + ~truncated}
+
+        envs.ale.recv = with_bonus
+        for _ in range(25):
+            envs.send(np.zeros(1, int))
+            step = envs.receive()
+            assert not script.module.learning_signal(args, step)[1].any()
+            assert envs.infos[0]["episode_start"] == step.truncated[0] and not step.next_info[0]["episode_start"]
+            starts.append(step.truncated[0])
+    assert sum(starts) >= 2
+
+
+@pytest.mark.shipped
+@pytest.mark.scripts("fqf_atari", "a2c_atari")
+def test_a_wrapper_reaches_training_but_not_the_score(script, monkeypatch):
+    wrapper = "    env = gym.wrappers.TransformReward(env, lambda reward: reward + 100)\n"
+    copy, rewards = script.edited(("    # Add wrappers here.\n", wrapper)), []
+    signal = copy.module.learning_signal
+    monkeypatch.setattr(copy.module, "learning_signal", lambda a, step: rewards.extend(step.reward) or signal(a, step))
+    options = {"env_id": "PongNoFrameskip-v4", "env_kwargs": {"max_num_frames_per_episode": 100}, "num_envs": 1}
+    run = copy.train(None, **options, total_timesteps=60, **SCREEN)
+    assert set(rewards) == {100} and set(logged(run.folder, "charts/episodic_return")) == {0}
+    assert run.result["returns"] == [0]
 
 
 FULL_REPLAY = """

@@ -1,12 +1,16 @@
 """What users stored with format 1, and the flags that their programs use, keep working."""
 
+import functools
+import inspect
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import run_folders
 import torch
-from harness import ROOT, Script, same_weights
+from harness import ROOT, Script, curves, logged, same_weights
+from test_resume import settings as stateful
 
 FIXTURES = ROOT / "tests" / "fixtures"
 pytestmark = pytest.mark.shipped
@@ -32,14 +36,58 @@ def test_model_config_and_result_open(script):
 
 
 def test_checkpoint_opens_and_goes_on(tmp_path):
-    """A checkpoint goes on with the script stored beside it, and opens as a model in today's."""
+    """A checkpoint goes on with today's script and with the one stored beside it, to the same end."""
     (paused,) = (FIXTURES / "format1" / "paused").iterdir()
     folder = shutil.copytree(paused, tmp_path / paused.name)
     today = Script("ppo_lunarlander", ROOT / "algos" / "ppo_lunarlander.py", tmp_path)
     assert today.module.load_agent(folder / "checkpoint.pt").act(torch.zeros(1, 8).numpy()).shape == (1,)
+    upgraded = today.run(["--resume", folder])
+    assert (upgraded.code, "warning" in upgraded.err) == (0, False), upgraded.err
+    (child,) = set(tmp_path.iterdir()) - {folder}
     resumed = Script(today.name, folder / "script.py", tmp_path).run(["--config", folder / "config.json"])
     assert (resumed.code, "warning" in resumed.err) == (0, False), resumed.err
     assert json.loads(resumed.out)["steps"] == 256 and not same_weights(folder, paused)
+    assert same_weights(folder, child) and set(curves(folder)) < set(curves(child))
+
+
+def test_training_computes_what_the_release_did(script, monkeypatch, capsys):
+    """PPO's --normalize-observations is left out: the release had it wrong."""
+    options = stateful(script) | ({"normalize_observations": False} if script.name == "ppo_lunarlander" else {})
+    released = script.released()
+    then = released.elsewhere().train(**options)
+    assert same_weights(then.folder, script.elsewhere("today").train(**options).folder)
+
+    paused = released.pause(250, monkeypatch, **options)
+    code, error = script.main(["--resume", paused], capsys)
+    assert (code, "warning" in error) == (0, False), error
+    (result,) = script.log_dir.glob("*/result.json")
+    assert same_weights(then.folder, result.parent), "The release's checkpoint was not restored whole."
+
+
+@pytest.mark.scripts("ppo_lunarlander", "ddqn_atari")
+def test_a_released_checkpoint_takes_another_rate(script, monkeypatch, capsys):
+    options = stateful(script) | ({"anneal_lr": False} if script.name == "ppo_lunarlander" else {})
+    paused = script.released().pause(250, monkeypatch, **options)
+    assert script.main(["--resume", paused, "--learning-rate", 1e-6], capsys)[0] == 0
+    (result,) = script.log_dir.glob("*/result.json")
+    assert 0 < logged(result.parent, "charts/learning_rate")[-1] < 1.01e-6
+
+
+@pytest.mark.scripts("ddqn_metaworld")
+def test_a_released_model_keeps_its_observation(script):
+    options = {"env_id": "hammer-v3", "observation": "relative", "eval_episodes": 1, "eval_max_steps": 20}
+    then = script.released().train(None, **options, total_timesteps=4, num_envs=1)
+    assert replace(then, script=script).score()["returns"] == pytest.approx(then.result["returns"])
+
+
+def test_released_functions_classes_and_arguments_are_kept(script):
+    for name, parameters in json.loads((FIXTURES / "interface.json").read_text())[script.name].items():
+        item = functools.reduce(getattr, name.split("."), script.module)
+        if parameters is not None:
+            today = inspect.signature(item).parameters.values()
+            found = [each.name + "=" * (each.default is not each.empty) for each in today]
+            assert found[: len(parameters)] == parameters, name
+            assert all(each.endswith("=") for each in found[len(parameters) :]), f"{name} needs a new argument"
 
 
 def test_flags_and_their_reference_defaults_are_kept(script):

@@ -110,15 +110,16 @@ def test_success_at_any_step(script):
 @pytest.mark.scripts("ppo_lunarlander", "mbpo_reacher")
 def test_normaliser_travels_with_the_model(script):
     run = script.train("FarBit", normalize_observations=True)
-    scored = script.run(["--evaluate", run.folder / "model.pt", "--eval-episodes", 20])
-    assert '"return_mean": 1.0' in scored.out, "A new process scores by chance: is the normaliser saved, and used?"
+    assert run.score(eval_episodes=20)["return_mean"] == 1, (
+        "The saved model scores by chance: is the normaliser saved, and used?"
+    )
 
 
 @pytest.mark.scripts(*ATARI)
 def test_pixel_normaliser_travels_with_the_model(script):
     run = script.train("Bits", normalize_steps=100, gamma=0.5, eval_epsilon=0.0)
     assert run.agent.encoder.pixels.mean[0, 0] == pytest.approx(127, abs=40), "Row 0 is lit in half of the frames."
-    assert '"return_mean": 10.0' in script.run(["--evaluate", run.folder / "model.pt"]).out, (
+    assert run.score()["return_mean"] == 10, (
         "A new process scores the saved model differently. Is something missing from its state_dict?"
     )
 

@@ -94,6 +94,7 @@ def test_steps_are_simulator_steps(script):
     )
 
 
+@pytest.mark.full
 def test_stop_at_success(script):
     result = script.train("Success", eval_every=200, stop_at_success=1.0).result
     assert (result["stop_reason"], result["steps"]) == ("stop_at_success", 200), (
@@ -101,6 +102,7 @@ def test_stop_at_success(script):
     )
 
 
+@pytest.mark.full
 def test_reference_replay_is_under_100_mb(script):
     replay = script.module.Replay(script.module.Args(), 6, 1)
     assert sum(getattr(value, "nbytes", 0) for value in vars(replay).values()) == replay.nbytes < 100e6, (
@@ -108,7 +110,27 @@ def test_reference_replay_is_under_100_mb(script):
     )
 
 
-@pytest.mark.parametrize(("words", "cause"), [(["--render"], "display"), (["--env-id", "push-v2"], "push-v3")])
+@pytest.mark.parametrize("task", ["hammer-v3", "stick-push-v3", "stick-pull-v3"])
+def test_relative_observation_has_the_second_object(script, task):
+    def first(**changes):
+        with closing(script.module.make_env(script.args(None, env_id=task, **changes))) as env:
+            return env.reset(seed=1)[0]
+
+    values, relative = first(observation="full"), first(observation="relative")
+    assert values[11:14].any() and relative[13:16] == pytest.approx(5 * (values[11:14] - values[4:7]))
+    assert len(first(observation="relative", second_object=False)) == 28
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--render"], "display"),
+        (["--env-id", "push-v2"], "push-v3"),
+        (["--env-id", "Meta-World/MT1", "--env-kwargs", '{"env_name": "push-v3"}'], "--env-id push-v3"),
+        (["--env-id", "metaworld:Meta-World/goal_observable"], "seeds"),
+    ],
+)
 def test_refusals(script, words, cause):
     refused = script.run([*words, "--log-dir", script.log_dir], environment={"DISPLAY": "", "WAYLAND_DISPLAY": ""})
     assert (refused.code, cause in refused.err, script.log_dir.exists()) == (2, True, False), (

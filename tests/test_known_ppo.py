@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from harness import logged
+from harness import FLAT, logged
 
 pytestmark = pytest.mark.scripts("ppo_lunarlander")
 
@@ -21,7 +21,7 @@ def test_clipped_objective(script):
 def test_one_sample_minibatch(script):
     try:
         script.train(num_envs=1, num_steps=5, minibatch_size=4, total_timesteps=20)
-    except FloatingPointError:
+    except (FloatingPointError, AssertionError):
         raise AssertionError("A minibatch of one has no deviation to normalise its advantage by.") from None
 
 
@@ -78,3 +78,64 @@ def test_sampling_follows_the_softmax(script):
 def test_entropy_bonus_keeps_the_policy_open(script):
     run = script.train("Bits", gamma=0.0, ent_coef=5.0, total_timesteps=2560)
     assert logged(run.folder, "losses/entropy")[-1] > 0.9 * math.log(2), "The entropy bonus has the wrong sign."
+
+
+def test_a_state_has_one_value_while_the_normaliser_moves(script):
+    class Steps(list):
+        step, record = 0, list.append
+
+    agent, steps = script.agent(normalize_observations=True, gae_lambda=1.0, num_envs=1, num_steps=60), Steps()
+    rollout = script.module.collect(agent.args, agent, script.module.Envs(agent.args), steps, torch.zeros(1))
+    expected, checked = math.nan, 0
+    for step, found in reversed(list(zip(steps, rollout.advantage + rollout.value, strict=True))):
+        expected = step.reward[0] + (0 if step.terminated[0] else math.nan if step.truncated[0] else 0.9 * expected)
+        if math.isfinite(expected):
+            checked += 1
+            assert found.item() == pytest.approx(expected, abs=1e-4), (
+                "With lambda 1, advantage plus value is the plain return. Are values and next values normalised alike?"
+            )
+    assert checked > 10
+
+
+def test_logged_diagnostics(script):
+    agent = script.agent()
+    old = torch.tensor([0.5, 0.45, 0.3, 0.9]).log()  # a new actor gives 0.5 to each action
+    batch = script.module.Batch(torch.zeros(4, 8), torch.zeros(4).long(), old, torch.zeros(4), torch.randn(4))
+    assert script.module.compute_loss(agent.args, agent, batch)[1]["clipfrac"] == 0.5
+    run = script.train("Loop", log_every=128)
+    assert logged(run.folder, "losses/explained_variance")[-1] > 0.99, "This toy's values can be learned exactly."
+    assert logged(run.folder, "charts/learning_rate")[:2] == pytest.approx([1e-2, 1e-2 * (1 - 128 / 5120)])
+
+
+class Dials(toys.Toy):
+    """Pays for each part of the action that equals the wanted one."""
+
+    def __init__(self, wanted, binary=False, **options):
+        super().__init__(**options)
+        self.wanted, spaces = wanted, gym.spaces
+        self.action_space = spaces.MultiBinary(3) if binary else spaces.MultiDiscrete([2, 5, 3], start=[0, -2, 7])
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return self.look(), float(np.sum(action == self.wanted)), True, False, {}
+
+
+@pytest.mark.parametrize("options", [{"wanted": [1, -1, 9]}, {"wanted": [1, 0, 1], "binary": True}])
+def test_several_choices_at_once(script, options):
+    run = script.train("Dials", options, total_timesteps=1280, log_every=128, ent_coef=0.0)
+    assert run.result["return_mean"] == 3, "Each dimension should learn its own best choice."
+    agent = script.agent("Dials", options)
+    assert agent.policy(torch.zeros(1, 8)).entropy().item() == pytest.approx(math.log(8 if "binary" in options else 30))
+
+
+@pytest.mark.scripts(*FLAT)
+def test_adam_is_torchs_adamw(script):
+    ours, theirs = (torch.nn.Parameter(torch.tensor([1.0, -2.0, 3.0])) for _ in range(2))
+    options = {"eps": 1e-3, "betas": (0.5, 0.8), "weight_decay": 0.3}
+    optimizer, reference = script.module.Adam([ours], 0.1, **options), torch.optim.AdamW([theirs], 0.1, **options)
+    for _ in range(10):
+        optimizer.minimize(ours.pow(4).sum())
+        reference.zero_grad()
+        theirs.pow(4).sum().backward()
+        reference.step()
+    assert torch.allclose(ours, theirs, atol=1e-5)

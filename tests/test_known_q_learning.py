@@ -79,6 +79,12 @@ def test_exploration(script):
     chances = [other_actions(step) for step in (50, 500, 5000)]
     assert chances == pytest.approx([0.5, 0.3, 0.1], abs=0.03), "Epsilon should fall linearly, then stay."
     assert other_actions(500, noisy=True) == 0, "Noisy layers replace epsilon."
+    agent = script.agent(start_e=1.0, end_e=0.2, dueling=False)
+    set_values(agent.head.advantage, [100.0, 0.0])
+    agent.args.init_from = "trained.pt"
+    assert script.module.explore(agent.args, agent, frames, 0, rng).mean() == pytest.approx(0.1, abs=0.03), (
+        "With --init-from, the agent should act by its weights from the first step."
+    )
 
 
 def test_priority_weights_undo_the_bias(script):
@@ -173,6 +179,8 @@ def test_fractions_settle_where_the_distance_is_least(script, monkeypatch):
     assert logged(run.folder, "losses/fraction_entropy")[-1] == pytest.approx(0.67, abs=0.01), (
         "The logged entropy is not that of the bins' widths."
     )
+    losses = logged(run.folder, "losses/fraction_loss")
+    assert losses[0] < -0.02 and abs(losses[-1]) < 0.005, "The logged fraction loss should go from -0.06 to 0."
 
 
 @pytest.mark.scripts("fqf_atari")
@@ -194,8 +202,8 @@ def test_neither_loss_reaches_the_other_network(script, monkeypatch):
 def test_risk(script):
     neutral = script.train("Gamble", {"sure": 0.4}, kappa=0.01, end_e=1.0, eval_epsilon=0.0)
     assert neutral.agent.act(neutral.observations(1)) == [1], "A neutral agent prefers a fair coin to a sure 0.4."
-    scored = script.run(["--evaluate", neutral.folder / "model.pt", "--risk", "cvar", "--risk-eta", 0.25])
-    assert '"returns": [0.4, 0.4, 0.4, 0.4]' in scored.out, "Under CVaR 0.25 the same model takes the sure 0.4."
+    scored = neutral.score(risk="cvar", risk_eta=0.25)
+    assert scored["returns"] == [0.4] * 4, "Under CVaR 0.25 the same model takes the sure 0.4."
     averse = script.train("Gamble", {"sure": 0.4}, kappa=0.01, end_e=1.0, risk="cvar")
     assert averse.value(0) == pytest.approx(0.36, abs=0.03), "Targets must follow the risk-averse policy too."
 
@@ -230,4 +238,6 @@ def test_plateau(script):
         )
     changes = {"plateau": True, "plateau_patience": 5, "plateau_cooldown": 5, "min_learning_rate": 1e-3}
     run = script.train("Constant", {"reward": -1.0}, total_timesteps=1600, anneal_fraction=0.0, **changes)
-    assert logged(run.folder, "charts/learning_rate")[-1] == 1e-3, "A flat negative return is no progress."
+    assert logged(run.folder, "charts/learning_rate")[-1] == pytest.approx(1e-3), (
+        "A flat negative return is no progress."
+    )

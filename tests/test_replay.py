@@ -73,7 +73,8 @@ def test_every_sample_is_what_the_actor_saw(script, num_envs, n_step, lengths):
             )
             assert discount == 0 or np.array_equal(following, expected[2]), "A window ends at the wrong observation."
             sampled.add((env, start))
-    assert len(sampled) > 0.8 * 120 * num_envs * (num_envs == 1) and len(sampled) > 60, "Some steps are never sampled."
+    for env in range(num_envs):
+        assert sum(each == env for each, _ in sampled) > 0.8 * 120, "Some steps are never sampled."
 
 
 @pytest.mark.scripts(*ATARI_Q)

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from harness import ATARI_Q, FLAT, curves, same_weights
+from harness import ATARI_Q, FLAT, contents, curves, same_weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 STATEFUL = {name: dict(prioritized=True, noisy=True, n_step=3, double_q=True, buffer_size=200) for name in ATARI_Q}
@@ -101,7 +101,7 @@ def test_failures_leave_the_checkpoint_whole(script):
         assert (failed.code, words in failed.err) == (code, True), failed.err
         assert (script.folder() / "checkpoint.pt").read_bytes() == checkpoint
     full = start(script, before=functools.partial(fill_the_disk, len(checkpoint) // 2), checkpoint_minutes=0).wait()
-    assert (full.code, "File too large" in full.err) == (1, True), full.err
+    assert (full.code, "disk" in full.err.splitlines()[-1]) == (1, True), full.err
     assert (script.folder() / "checkpoint.pt").read_bytes() == checkpoint
     assert_same_as_unbroken(script)
 
@@ -109,17 +109,17 @@ def test_failures_leave_the_checkpoint_whole(script):
 def test_kills_at_random_moments(script):
     rng = random.Random(0)
     for _ in range(4):  # It saves at every step, so most kills land inside a save.
-        started = time.time()
-        run = start(script, checkpoint_minutes=0)
-        while run.process.is_alive() and all(p.stat().st_mtime < started for p in script.log_dir.glob("*/model.pt")):
+        started, run = time.time(), start(script, "100:hang", checkpoint_minutes=0)  # so that it cannot finish
+        while all(path.stat().st_mtime < started for path in script.log_dir.glob("*/model.pt")):
+            assert run.process.is_alive(), run.wait().err
             time.sleep(0.01)
-        time.sleep(rng.uniform(0, 0.3))
+        time.sleep(rng.uniform(0, 0.1))
         run.process.kill()
-        assert run.wait().code in (-9, 0), run.err
+        assert run.wait().code == -9, run.err
     assert_same_as_unbroken(script)
 
 
-@pytest.mark.scripts("mbpo_reacher")
+@pytest.mark.scripts("mbpo_reacher", "ppo_lunarlander")
 def test_environments_in_processes(script):
     def group(leader):
         alive = [p for p in psutil.process_iter(["status"]) if p.info["status"] != psutil.STATUS_ZOMBIE]
@@ -134,7 +134,67 @@ def test_environments_in_processes(script):
     killed.process.kill()
     psutil.wait_procs(workers, timeout=20)
     assert group(killed.wait().pid) == [], "Workers outlive a killed trainer."
-    assert_same_as_unbroken(script, async_envs=True)
+    broken = start(script, "9:raise", async_envs=True).wait()
+    assert (broken.code, group(broken.pid)) == (1, []) and 'raise RuntimeError("the toy broke")' in broken.err
+    hung = start(script, "9:hang", async_envs=True)
+    hung.wait_for("the toy hangs")
+    interrupt_twice(hung)
+    assert (hung.code, group(hung.pid)) == (75, []), hung.err
+    assert start(script, async_envs=True).wait().code == 0
+    assert same_weights(script.folder(), script.elsewhere().train(**settings(script)).folder), "Processes changed it."
+
+
+def interrupt_twice(run):
+    os.killpg(run.pid, signal.SIGINT)
+    run.wait_for("Pausing")
+    os.killpg(run.pid, signal.SIGINT)
+    run.wait()
+
+
+def ignore_hangups():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
+def expect_hangups():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+@pytest.mark.scripts("ppo_lunarlander", "fqf_atari")
+def test_a_closed_terminal_pauses_and_a_second_ctrl_c_ends_it(script):
+    assert start(script, f"100:{signal.SIGHUP:d}", expect_hangups).wait().code == 75
+    checkpoint = (script.folder() / "checkpoint.pt").read_bytes()
+    for fault in ("1:hang", "80:hang"):  # while it replays its environments, and afterwards
+        hung = start(script, fault)
+        hung.wait_for("the toy hangs")
+        interrupt_twice(hung)
+        assert (hung.code, (script.folder() / "checkpoint.pt").read_bytes()) == (75, checkpoint), hung.err
+    assert start(script, f"100:{signal.SIGHUP:d}", ignore_hangups).wait().code == 0, "nohup was overruled."
+
+
+@pytest.mark.scripts("ppo_lunarlander", "fqf_atari")
+@pytest.mark.parametrize("damage", ["windows", "cut", "gone"])
+def test_curves_as_users_leave_them(script, damage, monkeypatch, capsys):
+    path = script.pause(300, monkeypatch, **settings(script)) / "metrics.csv"
+    text = path.read_bytes()
+    if damage == "gone":
+        path.unlink()
+    else:
+        path.write_bytes(text[: len(text) // 2] if damage == "cut" else b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"))
+    found, whole = (curves(each.train(**settings(script)).folder) for each in (script, script.elsewhere()))
+    assert ("lost rows" in capsys.readouterr().err) == (damage != "windows") == (found != whole)
+    assert set(found) <= set(whole) and found[-1] == whole[-1]
+
+
+@pytest.mark.scripts("ppo_lunarlander", "fqf_atari")
+def test_an_empty_result_loses_nothing(script, monkeypatch, capsys):
+    result = script.pause(300, monkeypatch, **settings(script)) / "result.json"
+    result.touch()
+    assert_same_as_unbroken(script)
+    result.write_text("")
+    (script.folder() / "final.pt").unlink()
+    before = contents(script.folder())
+    code, error = script.main(script.flags(**settings(script)), capsys)
+    assert (code, "result.json" in error, contents(script.folder())) == (2, True, before)
 
 
 def test_watching_changes_nothing(script):
@@ -174,14 +234,5 @@ REAL = {
 def test_real_environment_in_mid_episode(script, monkeypatch):
     options = settings(script, eval_every=0, eval_episodes=1, eval_max_steps=20) | REAL[script.name]
     unbroken = script.train(None, **options, log_dir=str(script.log_dir.with_name("unbroken")))
-    record = script.module.Run.record
-
-    def record_then_stop(run, step):
-        record(run, step)
-        if run.last_step < 0.7 * options["total_timesteps"] <= run.step:
-            script.module.STOP.append(0)
-
-    monkeypatch.setattr(script.module.Run, "record", record_then_stop)
-    with pytest.raises(script.module.Paused):
-        script.train(None, **options)
+    script.pause(0.7 * options["total_timesteps"], monkeypatch, None, **options)
     assert same_weights(script.train(None, **options).folder, unbroken.folder), LOST

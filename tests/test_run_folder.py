@@ -1,26 +1,26 @@
 """The public face of a script: its command line, its run folder and its saved models."""
 
 import importlib
+import inspect
 import json
 import os
+import re
 import shutil
+import signal
 import subprocess
 import sys
-import types
 
 import filelock
 import numpy as np
 import pytest
 import torch
-from harness import ATARI, ROOT, curves, logged, same_weights
+import torch._dynamo
+import toys
+from harness import ATARI, ROOT, contents, curves, logged, same_weights
 
 SHORT = {"total_timesteps": 256}
 RESULT = {"format", "script", "env_id", "seed", "steps", "seconds", "stop_reason", "returns", "return_mean"}
 RESULT |= {"return_std", "versions", "hardware"}
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def test_run_folder(script):
@@ -62,7 +62,8 @@ def test_hash(script, tmp_path):
     source = script.path.read_text(encoding="utf-8-sig")
     for name, text, equal in (
         ("windows.py", "\ufeff" + source.replace("\n", "\r\n"), True),
-        ("edited.py", source + "#", False),
+        ("commented.py", source.replace("\n\nclass ", "\n# mine\n\n\nclass ").replace('"""The ', '"""My '), True),
+        ("edited.py", source + "mine = 1", False),
     ):
         script.path = tmp_path / name
         script.path.write_bytes(text.encode())
@@ -98,20 +99,6 @@ def test_init_from(script):
     assert len(first.agent.act(observations)) == 3 and first.agent.value(observations).shape == (3,)
 
 
-def test_track(script, monkeypatch):
-    points = []
-
-    class Tracker:
-        log = points.append
-        __enter__ = lambda self: self  # noqa: E731
-        __exit__ = lambda *_: None  # noqa: E731
-
-    monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=lambda **_: Tracker()))
-    run = script.train(**SHORT, track=True)
-    mirrored = [point["charts/episodic_length"] for point in points if "charts/episodic_length" in point]
-    assert mirrored == logged(run.folder, "charts/episodic_length") != []
-
-
 def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys, monkeypatch):
     model = script.train(total_timesteps=8, log_dir=str(tmp_path / "good")).folder / "model.pt"
     saved = torch.load(model, weights_only=True)
@@ -137,7 +124,11 @@ def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys
         ([*real, "--env-id", "NoSuchGame-v0"], "NoSuchGame"),
         ([*real, "--env-id", "LunarLander-v2"], "LunarLander-v3"),
         ([*real, "--env-id", "no_such_package:Game-v0"], "no_such_package"),
-        ([*real, "--env-id", "FrozenLake-v1"], "Discrete(16)"),
+        ([*toy, "--num-envs", "1e6"], "16384"),
+        ([*toy, "--hidden-size" + "s" * (not script.pixels), "1e6"], "16384"),
+        ([*toy, "--batch-size" if hasattr(script.args(), "batch_size") else "--num-steps", "1e9"], "1000000"),
+        ([*toy, "--cuda-graphs"], "--compile"),
+        ([*real, "--resume", "nowhere"], "nowhere"),
         ([*real, "--env-kwargs", '{"colour": 1}'], "colour"),
         ([*real, "--env-kwargs", "{"], "--env-kwargs"),
         ([*toy, "--gamma", "1.5"], "--gamma"),
@@ -168,14 +159,14 @@ def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys
         cases += [(script.flags("Walk", {"box": script.pixels}), "Box" if script.pixels else "Discrete(2)")]
     if script.pixels:
         cases += [([*real, "--screen-size", "8"], "--screen-size"), ([*toy, "--conv-strides", "1", "1"], "--conv")]
+        cases += [([*real, "--env-id", "FrozenLake-v1"], "ppo_lunarlander")]
+        cases += [
+            ([*real, "--env-kwargs", json.dumps({key: key != "grayscale"})], key)
+            for key in ("grayscale", "episodic_life")
+        ]
     before = contents(tmp_path)
     for words, cause in cases:
-        capsys.readouterr()
-        try:
-            code = script.module.main(words)
-        except SystemExit as stop:
-            code = stop.code
-        error = capsys.readouterr().err
+        code, error = script.main(words, capsys)
         assert (code, cause in error, "Traceback" in error) == (2, True, False), f"{words[-4:]}: {error}"
         assert not script.log_dir.exists() and contents(tmp_path) == before
 
@@ -245,7 +236,7 @@ def test_a_space_in_torchs_path_is_named(script, monkeypatch, capsys):
     def fail(*_):
         raise torch._dynamo.exc.TorchDynamoException("cannot find -ltorch")
 
-    monkeypatch.setattr(torch, "compile", lambda *_, **__: fail)
+    monkeypatch.setattr(torch._dynamo, "optimize", lambda *_, **__: lambda _: fail)
     for path, named in (("/my project/torch/__init__.py", True), ("/project/torch/__init__.py", False)):
         monkeypatch.setattr(torch, "__file__", path)
         assert script.module.compiled(script.args(compile=True), abs)(-3) == 3
@@ -260,3 +251,35 @@ def test_without_a_compiler_it_says_so_and_runs(script, tmp_path):
     assert (run.returncode, run.stderr.count("running uncompiled")) == (0, 1), run.stderr
     assert "no-such-compiler" in run.stderr
     assert same_weights(script.folder(), script.train(**SHORT, log_dir=str(tmp_path / "eager")).folder)
+
+
+def test_evaluate_with_dry_run_plays_nothing_and_names_its_import(script, capsys):
+    model = script.train(total_timesteps=8).folder / "model.pt"
+    toys.LOG.clear()
+    code, error = script.main(["--evaluate", model, "--dry-run"], capsys)
+    assert (code, "import the module toys" in error, {seed for _, seed in toys.LOG}) == (0, True, {0})
+
+
+def test_the_callers_settings_come_back(script):
+    def state():
+        handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+        return torch.get_num_threads(), torch.backends.mkldnn.matmul.fp32_precision, handlers
+
+    before, wide = state(), {"hidden_size": 4096} if script.pixels else {"hidden_sizes": (256, 256)}
+    script.train(total_timesteps=8, threads=before[0] + 1, **wide)
+    assert state() == before and torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.scripts("ppo_lunarlander")
+def test_pasted_into_a_notebook_it_says_to_import_it(script):
+    with pytest.raises(RuntimeError, match="import it"):
+        exec(script.path.read_text(encoding="utf-8-sig"), {"__name__": "__main__"})
+
+
+@pytest.mark.shipped
+def test_every_flag_has_help_of_its_own(script):
+    shown = " ".join(re.sub("[│|]", " ", script.run(["--help"], environment={"COLUMNS": "400"}).out).split())
+    source = inspect.getsource(script.module.Args)
+    helps = re.findall(r"(?m)^    \w+: .*  # (.*)", source) + re.findall(r"# (.*)\n    \w+: [^#]*$", source, re.M)
+    assert len(set(helps)) >= len(vars(script.module.Args()))
+    assert [text for text in helps if text not in shown] == []

@@ -159,7 +159,7 @@ class Success(Toy):
 class Walk(Toy):
     """A random walk with lives, terminations and time limits.
 
-    With TOY_FAULT set to "step:fault", that training step of the process raises, pays NaN, or signals its group.
+    With TOY_FAULT set to "step:fault", that training step of the process raises, hangs, pays NaN, or signals its group.
     TOY_SECONDS slows every step.
     """
 
@@ -173,11 +173,14 @@ class Walk(Toy):
         if "TOY_SECONDS" in os.environ:
             time.sleep(float(os.environ["TOY_SECONDS"]))
         when, _, fault = os.environ.get("TOY_FAULT", "0").partition(":")
-        training = self.episode_seed >= 2**30
-        if (when == "evaluation" and not training) or (training and str(next(TRAINING_STEPS)) == when):
+        training, evaluating = self.episode_seed >= 2**30, 0 < self.episode_seed < 2**30  # the trial step has seed 0
+        if (when == "evaluation" and evaluating) or (training and str(next(TRAINING_STEPS)) == when):
             if fault == "raise":
                 raise RuntimeError("the toy broke")
-            if fault == "nan":
+            if fault == "hang":
+                os.write(2, b"the toy hangs\n")
+                time.sleep(600)
+            elif fault == "nan":
                 reward = float("nan")
             else:
                 os.killpg(0, int(fault))

@@ -1,0 +1,155 @@
+"""GPUs, clusters and Weights & Biases, as far as they can be checked on any machine."""
+
+import errno
+import fcntl
+import json
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from harness import ATARI, Process, logged
+from test_resume import settings as stateful
+
+STAND_IN = Path(__file__).with_name("second_device.py")
+pytestmark = pytest.mark.cpu
+
+
+def on(script, device, fault="0", **changes):
+    words = [script.path, *script.flags(**stateful(script, device=device, **changes))]
+    return Process(STAND_IN, words, environment={"TOY_FAULT": fault}).wait()
+
+
+def test_a_run_moves_between_devices(script):
+    """The stand-in refuses to be saved, so this also shows that checkpoints hold only CPU tensors."""
+    for device, step in (("gpu", 150), ("cpu", 100), ("gpu", 100)):
+        paused = on(script, device, f"{step}:{signal.SIGTERM:d}")
+        assert (paused.code, "warning" in paused.err) == (75, False), paused.err
+    assert torch.load(script.folder() / "checkpoint.pt")["gpu_rng"][0].tolist() == [7]
+    last = on(script, "gpu")
+    assert (last.code, "warning" in last.err) == (0, False), last.err
+    assert json.loads(last.out)["hardware"]["device"] == "gpu"
+    moved = script.module.load_agent(script.folder() / "model.pt").state_dict()
+    for name, value in script.elsewhere().train(**stateful(script)).agent.state_dict().items():
+        assert torch.allclose(moved[name], value, atol=1e-3), name
+
+
+@pytest.mark.shipped
+@pytest.mark.scripts("qrdqn_atari", "ppo_lunarlander")
+def test_a_tensor_on_the_wrong_device_is_caught(script):
+    fault = {
+        "qrdqn_atari": ("torch.arange(args.num_quantiles, device=features.device)", "torch.arange(args.num_quantiles)"),
+        "ppo_lunarlander": ("to_tensor(np.zeros(args.num_envs), agent)", "torch.zeros(args.num_envs)"),
+    }
+    failed = on(script.edited(fault[script.name]), "gpu")
+    assert (failed.code, "same device" in failed.err) == (1, True), failed.err
+
+
+@pytest.mark.scripts(*ATARI)
+def test_precision_is_decided_once_and_stored(script, monkeypatch):
+    auto = script.train(total_timesteps=8).folder
+    assert script.module.parse_args(["--evaluate", str(auto / "model.pt")]).precision == "fp32"
+    assert script.module.parse_args(["--resume", str(auto)]).precision == "fp32"
+    for capability, expected in (((7, 5), "fp32"), ((8, 0), "bf16")):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, capability=capability: capability)
+        assert script.module.digest(script.args(device="cuda")) == script.module.digest(script.args(precision=expected))
+    assert script.module.digest(script.args(precision="bf16")) != script.module.digest(script.args())
+
+
+def test_auto_keeps_small_networks_off_a_macs_gpu(script, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    picked = {
+        name: script.module.pick_device(script.module.parse_args(["--preset", name, "--device", "auto"])).type
+        for name in ("reference", "fast")
+    }
+    assert picked == {"reference": "mps" if script.pixels else "cpu", "fast": "cpu"}
+
+
+@pytest.mark.scripts("ppo_lunarlander")
+def test_on_cuda_it_asks_for_exact_kernels_and_copies_what_a_graph_gives(script, monkeypatch):
+    def state():
+        cudnn = torch.backends.cudnn
+        return torch.are_deterministic_algorithms_enabled(), cudnn.deterministic, cudnn.allow_tf32
+
+    args, before = script.args(device="cuda", compile=True, cuda_graphs=True), state()
+    with script.module._tuned(args, torch.nn.Module()):
+        assert state() == (True, True, False)
+    assert state() == before
+
+    output, asked = torch.zeros(1), {}
+
+    def graph_that_reuses_its_output(graph, inputs, options):
+        asked.update(options)
+        return lambda rows: (output.copy_(graph(rows)[0]),)
+
+    monkeypatch.setattr("torch._inductor.compile", graph_that_reuses_its_output)
+    function = script.module.compiled(args, lambda rows: {"loss": rows + 1})
+    losses = [function(torch.full((1,), float(number)))["loss"] for number in range(3)]
+    assert torch.cat(losses).tolist() == [1, 2, 3] and asked["triton.cudagraphs"]
+
+
+@pytest.mark.scripts("fqf_atari")
+def test_memory_limits(script, tmp_path, monkeypatch, capsys):
+    for listing, files in (
+        ("0::/job/step\n", {"job/memory.max": 3000, "job/step/memory.max": "max", "other/memory.max": 1}),
+        ("0::/\n", {"memory.max": 3000}),
+        ("5:cpu:/other\n4:memory:/docker/1\n", {"memory/memory.limit_in_bytes": 3000, "memory/other/memory.max": 1}),
+    ):
+        root = tmp_path / str(len(listing))
+        for name, text in {"proc/self/cgroup": listing, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(f"{text}\n")
+        assert script.module._memory_limit(root) == 3000
+    for limit in ({"SLURM_MEM_PER_NODE": "4000"}, {"SLURM_MEM_PER_CPU": "1000", "SLURM_CPUS_ON_NODE": "4"}):
+        with monkeypatch.context() as patch:
+            for name, value in limit.items():
+                patch.setenv(name, value)
+            code, error = script.main(["--log-dir", script.log_dir, "--dry-run"], capsys)
+        assert (code, "may use 4.2" in error) == (2, True), error
+
+
+@pytest.mark.scripts("ppo_lunarlander")
+def test_without_locks_it_warns_and_leaves_no_stale_one(script, monkeypatch, capsys):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    (script.pause(128, monkeypatch, total_timesteps=256) / ".lock").write_text("1\nanother-host\n")
+    code, error = script.main(script.flags(total_timesteps=256), capsys)
+    assert (code, "no locks" in error) == (0, True), error
+
+
+def tracked(folder):
+    """What wandb wrote offline for each start of a run: its records, by kind."""
+    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.sdk.internal.datastore import DataStore
+
+    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+        store, records = DataStore(), {}
+        store.open_for_scan(str(path))
+        for record in map(Record.FromString, iter(store.scan_data, None)):
+            kind = record.WhichOneof("record_type")
+            records.setdefault(kind, []).append(getattr(record, kind))
+        yield records
+
+
+@pytest.mark.scripts("ppo_lunarlander")
+def test_track(script, tmp_path):
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    words = script.flags(total_timesteps=384, track=True, wandb_project_name="paper", wandb_entity="lab")
+    assert script.run([*words, "--max-minutes", 1e-9], environment=offline).code == 75
+    assert script.run(words, environment=offline).code == 0
+    starts, points = list(tracked(script.folder())), []
+    names = {(run.entity, run.project, run.run_id) for records in starts for run in records["run"]}
+    assert len(starts) == 2 and len(names) == 1 and next(iter(names))[:2] == ("lab", "paper")
+    for records in starts:
+        assert records["exit"][0].exit_code == 0, "A pause is no failure."
+        assert ("*", "global_step") in [(metric.glob_name, metric.step_metric) for metric in records["metric"]]
+        points += [{"/".join(i.nested_key) or i.key: i.value_json for i in row.item} for row in records["history"]]
+    lengths = [float(point["charts/episodic_length"]) for point in points if "charts/episodic_length" in point]
+    assert lengths == logged(script.folder(), "charts/episodic_length") and points[-1]["global_step"] == "384"
+
+    again = script.elsewhere().train(total_timesteps=384).folder
+    assert again.name == script.folder().name, "As if the run had been deleted and made again."
+    assert json.loads((again / "origin.json").read_text())["id"] != next(iter(names))[2]

@@ -1,0 +1,79 @@
+"""The manual's worked changes and its own environment, applied and run as they stand there."""
+
+import json
+import re
+import shlex
+
+import pytest
+from harness import ROOT, logged, same_weights
+
+pytestmark = [pytest.mark.shipped, pytest.mark.scripts("ppo_lunarlander")]
+
+
+def section(page, title):
+    text = (ROOT / "docs" / page).read_text()
+    return re.search(rf"(?ms)^#+ {title}\n(.*?)(?=^##|\Z)", text)[1]
+
+
+def block(text, language):
+    return re.search(rf"(?s)```{language}\n(.*?)```", text)[1]
+
+
+def command(text):
+    """The flags of the section's first command."""
+    return shlex.split(re.search(r"(?m)^    python \S+ (.*)", text)[1])
+
+
+def changed(script, title):
+    """`edited` takes no change to the runtime."""
+    places = [hunk.splitlines(keepends=True) for hunk in block(section("copying.md", title), "diff").split("@@\n")]
+    sides = [["".join(line[1:] for line in lines if line[0] in f" {sign}") for sign in "-+"] for lines in places]
+    return script.edited(*sides)
+
+
+def test_scheduled_coefficient(script, capsys):
+    run = changed(script, "A scheduled coefficient").train(total_timesteps=512, ent_coef=0.4, compile=True)
+    assert logged(run.folder, "charts/ent_coef") == pytest.approx([0.4, 0.3, 0.2, 0.1])
+    assert "compil" not in capsys.readouterr().err.replace(str(run.folder), "")
+    assert not same_weights(run.folder, script.train(total_timesteps=512, ent_coef=0.4).folder)
+
+
+def test_reward_wrapper(script):
+    run = changed(script, "A reward wrapper").train("Constant", {"reward": 7.0})
+    assert run.value() == pytest.approx(10, abs=0.5)
+    assert set(logged(run.folder, "charts/episodic_return")) == set(run.result["returns"]) == {35}
+
+
+def test_action_masks(script):
+    """An impossible pick-up or drop-off costs 10, so only a masked policy is sure of -200 or more."""
+    words = [*command(section("copying.md", "Action masks")), "--total-timesteps", 8192, "--eval-episodes", 5]
+    for copy, masked in ((changed(script, "Action masks"), True), (script.elsewhere(), False)):
+        run = copy.run([*words, "--no-compile", "--log-dir", copy.log_dir])
+        assert run.code == 0, run.err
+        returns = logged(copy.folder(), "charts/episodic_return") + json.loads(run.out)["returns"]
+        assert (min(returns) >= -200) == masked
+
+
+def test_recurrent_policy(script, tmp_path, monkeypatch):
+    text, recurrent = section("copying.md", "A recurrent policy"), changed(script, "A recurrent policy")
+    (tmp_path / "cue.py").write_text(block(text, "python"))
+    with_memory, without = (json.loads(each.run(command(text), cwd=tmp_path).out) for each in (recurrent, script))
+    assert with_memory["return_mean"] == 1 and without["return_mean"] < 0.65
+
+    options = {"total_timesteps": 384, "num_steps": 8, "eval_every": 64}
+    whole = recurrent.elsewhere().train(**options | {"eval_every": 0})
+    recurrent.pause(200, monkeypatch, **options)
+    assert same_weights(recurrent.train(**options).folder, whole.folder)
+
+
+def test_ablation(script):
+    run = changed(script, "An ablation").train(total_timesteps=384, kl_goal=1e-9)
+    assert logged(run.folder, "charts/kl_weight") == [2, 4, 8]
+
+
+def test_from_one_file_to_a_video(script, tmp_path):
+    text = section("environments.md", "From one file to a video")
+    (tmp_path / "corridor.py").write_text(block(text, "python"))
+    run = script.run([*command(text), "--no-compile"], cwd=tmp_path)
+    assert run.code == 0 and json.loads(run.out)["success_rate"] == 1, run.err
+    assert len(list(tmp_path.glob("runs/*/videos/*.mp4"))) == 3

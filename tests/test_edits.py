@@ -1,0 +1,153 @@
+"""What a change to a script may rely on."""
+
+import collections
+import random
+import re
+import types
+
+import numpy as np
+import pytest
+import torch
+from harness import logged, same_weights
+from test_resume import settings as stateful
+
+pytestmark = [pytest.mark.shipped, pytest.mark.scripts("ppo_lunarlander")]
+WRAPPERS, STATE = "    # Add wrappers here.\n", '"envs": envs}'
+BEFORE_ROLLOUT, AFTER_ROLLOUT = "            rollout = collect(", "            for _ in range(args.update_epochs):\n"
+Pair = collections.namedtuple("Pair", "hidden cell")
+
+
+def before(place, *lines):
+    return place, "".join(f"            {line}\n" for line in lines) + place
+
+
+def round_trip(script, make, change):
+    """State that was changed and paused, and a new one restored from that checkpoint."""
+    args, agent = script.module.prepare(script.args())
+    saved, restored = make(), make()
+    with script.module.open_run(args, {"agent": agent, "mine": saved}) as run:
+        change(saved)
+        run.save_checkpoint()
+    with script.module.open_run(args, {"agent": agent, "mine": restored}):
+        return saved, restored
+
+
+def plain(item):
+    """With types kept, so that `==` compares them too."""
+    if isinstance(item, torch.nn.Module):
+        return type(item), plain(dict(item.state_dict()))
+    if isinstance(item, torch.Tensor | np.ndarray):
+        return type(item), item.dtype, item.tolist()
+    if isinstance(item, dict | types.SimpleNamespace):
+        return type(item), [(key, plain(value)) for key, value in getattr(item, "__dict__", item).items()]
+    if isinstance(item, list | tuple | collections.deque):
+        return type(item), getattr(item, "maxlen", None), [plain(each) for each in item]
+    return item
+
+
+def test_any_nesting_is_restored(script):
+    def make():
+        zeros = torch.zeros(2)
+        return {
+            "fixed": (torch.zeros(2), [np.zeros((2, 3)).T], [torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)]),
+            "constant": zeros,
+            "rebound": (zeros, zeros),
+            "named": Pair(zeros, zeros),
+            "object": types.SimpleNamespace(count=0, later=None),
+            "table": {"gone": 1},
+            "queue": collections.deque(maxlen=2),
+            "seen": set(),
+        }
+
+    def change(state):
+        state["fixed"][0].add_(1)
+        state["fixed"][1][0][:] = np.arange(6).reshape(3, 2)
+        state["rebound"], state["named"] = (torch.ones(3), torch.ones(2).long()), Pair(torch.ones(2), torch.ones(1))
+        state["object"].count, state["object"].later = 4, np.arange(3, dtype=np.uint8)[::-1]
+        state["table"] = {(np.int64(1), np.float32(0.5)): np.float64(2), 7: collections.deque([[np.ones(1)]], 5)}
+        state["queue"].extend([(np.zeros(2), 1.5, "a"), {"b": torch.ones(())}, (np.ones(2), None, True)])
+        state["seen"].add((1, np.int32(2)))
+
+    saved, restored = round_trip(script, make, change)
+    assert plain(restored) == plain(saved)
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.RandomState, torch.Generator, lambda: iter([]), lambda: abs])
+def test_what_cannot_be_restored_is_refused_at_once_by_its_key(script, make):
+    with pytest.raises(script.module.BadInput, match=re.escape("['mine']['deep'][0]")):
+        round_trip(script, lambda: {"deep": [make()]}, None)
+    assert not script.log_dir.exists()
+
+
+def test_a_late_module_is_refused_and_the_checkpoint_stands(script, monkeypatch, capsys):
+    growing = before(BEFORE_ROLLOUT, "checkpointed['league'] += [copy.deepcopy(agent)] * (run.step > 200)")
+    mine = script.edited((STATE, '"envs": envs, "league": []}'), growing)
+    code, error = mine.main(mine.flags(checkpoint_minutes=0), capsys)
+    assert (code, "['league'][0]" in error) == (2, True), error
+    assert torch.load(mine.folder() / "checkpoint.pt")["steps"] == 256
+
+
+def test_global_generators_are_seeded_saved_and_left_alone(script, monkeypatch):
+    mine = script.edited(before(AFTER_ROLLOUT, "rollout.advantage[0] += random.random() + np.random.normal()"))
+    options = stateful(script)
+    whole = mine.elsewhere().train(**options | {"eval_every": 0})
+    mine.pause(200, monkeypatch, **options)
+    assert same_weights(mine.train(**options).folder, whole.folder)
+
+
+@pytest.mark.scripts("ppo_lunarlander", "mbpo_reacher", "ddqn_metaworld", "a2c_atari")
+def test_the_score_is_the_environments_own(script):
+    doubled = "    env = gym.wrappers.TransformReward(env, lambda reward: 2 * reward)\n"
+    run = script.edited((WRAPPERS, doubled)).train("Constant", {"length": 1, "ends": True})
+    assert set(logged(run.folder, "charts/episodic_return")) == set(run.result["returns"]) == {1}
+    assert run.value() == pytest.approx(2, abs=0.2), "The wrapper should reach learning."
+
+
+def test_a_wrapper_with_lasting_state_is_not_resumed_in_silence(script, monkeypatch, capsys):
+    mine = script.edited((WRAPPERS, "    env = gym.wrappers.NormalizeReward(env)\n"))
+    toy, options = ("Constant", {"length": 8}), {"total_timesteps": 256}
+    mine.pause(128, monkeypatch, *toy, **options)  # Every episode has just ended.
+    assert mine.train(*toy, **options).result["returns"] == [8] * 4 and "not exactly" in capsys.readouterr().err
+
+
+def test_a_normaliser_that_evaluation_would_lack_is_refused(script, capsys):
+    mine = script.edited((WRAPPERS, "    env = gym.wrappers.NormalizeObservation(env)\n"))
+    code, error = mine.main(mine.flags(), capsys)
+    assert (code, "--normalize-observations" in error) == (2, True)
+
+
+def test_due_counts_a_whole_rollout(script):
+    run = script.edited(before(AFTER_ROLLOUT, "run.log('due', run.due(100))")).train(total_timesteps=1024)
+    assert logged(run.folder, "due") == [1, 1, 1, 2, 1, 1, 1, 2]
+
+
+def test_a_bug_in_a_wrapper_shows_its_traceback(script):
+    failed = script.edited((WRAPPERS, "    env = gym.wrappers.TransformReward(env, misspelt)\n")).run(script.flags())
+    assert (failed.code, "Traceback" in failed.err, "env, misspelt" in failed.err) == (1, True, True)
+
+
+@pytest.mark.parametrize(("tag", "code"), [("charts/ratio", 0), ("losses/my_loss", 1)])
+def test_only_a_nan_in_a_loss_stops_the_run(script, tag, code, capsys):
+    mine = script.edited(before(AFTER_ROLLOUT, f"run.log('{tag}', math.nan)"))
+    found, error = mine.main(mine.flags(total_timesteps=512), capsys)
+    assert (found, error.count(tag), logged(mine.folder(), tag)) == (code, 1, [])
+
+
+@pytest.mark.parametrize("values", [[1.0, 0.5, 0.25, 0.125, 1.0], [True, False, True, False]])
+def test_a_changing_python_value_costs_one_recompilation_and_one_line(script, values, monkeypatch, capsys):
+    graphs, state = [], types.SimpleNamespace(my_coef=None)
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graphs.append(graph) or graph.forward)
+    function = script.module.compiled(script.args(compile=True), lambda rows: rows * state.my_coef)
+    for state.my_coef in values:
+        assert function(torch.ones(2)).tolist() == [state.my_coef] * 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert (len(graphs), "my_coef" in line, "tensor" in line) == (2, True, True), line
+
+
+def test_other_shapes_and_other_runs_recompile_in_silence(script, monkeypatch, capsys):
+    graphs = []
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graphs.append(graph) or graph.forward)
+    for scale in range(10):
+        function = script.module.compiled(script.args(compile=True), lambda rows, scale=scale: rows * scale)
+        assert [function(torch.ones(size)).sum() for size in (2, 3, 4, 2)] == [size * scale for size in (2, 3, 4, 2)]
+    assert (len(graphs), capsys.readouterr().err) == (30, "")
