@@ -47,7 +47,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
@@ -1054,19 +1054,20 @@ def _hash(origin: dict[str, Any], args: Args) -> str:
 
 
 def _learned(args: Args) -> dict[str, Any]:
-    return {name: value for name, value in settings(_settled(args)).items() if name not in ("seed", "preset", *LOCAL)}
+    skipped = {"seed", "preset", "init_from", *LOCAL}  # Of --init-from, the content counts and not the path.
+    return {name: value for name, value in settings(_settled(args)).items() if name not in skipped}
 
 
 def _origin(args: Args) -> dict[str, Any]:
     """What decides the result besides the settings: the code, and the weights or the state to start from."""
-    origin: dict[str, Any] = {"source": _code_hash(_sources(args).values()), "start": "", "parent": None}
+    origin: dict[str, Any] = {"source": _code_hash(*_sources(args).values()), "start": "", "parent": None}
     if args.resume:
         parent = Path(args.resume)
         then = _stored(_read_json(parent / "config.json"), trained=True)
         if (parent / "origin.json").exists():
             before = _read_json(parent / "origin.json")
         else:  # as the first release left it
-            before = {"source": _code_hash([(parent / "script.py").read_text("utf-8-sig")]) + "-1", "start": ""}
+            before = {"source": "old " + _code_hash((parent / "script.py").read_text("utf-8-sig")), "start": ""}
         if (before["source"], _learned(then), then.seed) == (origin["source"], _learned(args), args.seed):
             return before
         state = _state_file(parent)
@@ -1078,7 +1079,8 @@ def _origin(args: Args) -> dict[str, Any]:
     return origin
 
 
-def _code_hash(sources: Iterable[str]) -> str:
+@cache
+def _code_hash(*sources: str) -> str:
     """The same for sources that differ only in comments, docstrings and layout."""
     code = re.sub(r'(?ms)^ *""".*?"""$', "", "\n".join(ast.unparse(ast.parse(source)) for source in sources))
     return hashlib.sha256("\n".join(filter(None, code.splitlines())).encode()).hexdigest()[:10]
@@ -1089,7 +1091,7 @@ def _sources(args: Args) -> dict[str, str]:
     module, _, env_name = args.env_id.rpartition(":")
     entries = [spec.entry_point for spec in gym.registry.values() if env_name in (spec.id, spec.id.rpartition("-v")[0])]
     wanted = [getattr(entry, "__module__", str(entry).partition(":")[0]) for entry in entries]
-    sources, wanted = {"script.py": SOURCE}, [module, *wanted, *_imports(SOURCE, [])]
+    sources, wanted = {"script.py": SOURCE}, [module, *wanted, *_imports(SOURCE, ())]
     while wanted:
         parts = wanted.pop().split(".")
         spec: Any = importlib.util.find_spec(parts[0]) if parts[0] not in ("", "__main__", __name__) else None
@@ -1101,7 +1103,8 @@ def _sources(args: Args) -> dict[str, str]:
     return dict(sorted(sources.items()))
 
 
-def _imports(source: str, package: Sequence[str]) -> list[str]:
+@cache
+def _imports(source: str, package: tuple[str, ...]) -> list[str]:
     """Every name that `source` imports, and that might be a module."""
     names = []
     for node in ast.walk(ast.parse(source)):
@@ -1121,11 +1124,10 @@ def _is_own(path: Any) -> bool:
 
 def _twins(args: Args) -> Iterator[Path]:
     """The runs in --log-dir that have these settings, whatever their code and precision."""
+    wanted, free = settings(args), {"preset", "precision", *LOCAL} - {"exp_name"}
     for path in sorted(Path(args.log_dir).expanduser().glob("*/config.json")):
         with suppress(BadInput):
-            other = _stored(_read_json(path))
-            differing = {name for name, value in settings(other).items() if value != settings(args)[name]}
-            if differing <= {"preset", "precision", *LOCAL} - {"exp_name"}:
+            if all(value == wanted.get(name) for name, value in _read_json(path).items() if name not in free):
                 yield path.parent
 
 

@@ -164,7 +164,8 @@ def test_the_users_modules_are_part_of_the_run(script, layout, tmp_path):
 
 @pytest.mark.scripts("ppo_lunarlander", "fqf_atari")
 def test_the_content_of_init_from_is_part_of_the_run(script, monkeypatch, tmp_path):
-    sources = [script.elsewhere("sources").train(total_timesteps=8, seed=seed).folder / "model.pt" for seed in (5, 6)]
+    runs = [script.elsewhere("sources").train(**stateful(script, total_timesteps=8, seed=seed)) for seed in (5, 6)]
+    sources = [run.folder / "model.pt" for run in runs]
     options = stateful(script, init_from=str(shutil.copy(sources[0], tmp_path / "start.pt")))
     whole = script.elsewhere().train(**options).folder
     paused = script.pause(200, monkeypatch, **options)

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import signal
+import struct
 from pathlib import Path
 
 import pytest
@@ -120,15 +121,27 @@ def test_without_locks_it_warns_and_leaves_no_stale_one(script, monkeypatch, cap
     assert (code, "no locks" in error) == (0, True), error
 
 
+def messages(data):
+    """The messages of a LevelDB log: chunks with a header of 7 bytes, in blocks of 32 KiB, after wandb's own 7."""
+    position, message = 7, b""
+    while position < len(data):
+        if -position % 32768 < 7:
+            position += -position % 32768
+        length, kind = struct.unpack_from("<HB", data, position + 4)
+        message += data[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4):  # a whole message, or the last part of one
+            yield message
+            message = b""
+
+
 def tracked(folder):
     """What wandb wrote offline for each start of a run: its records, by kind."""
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
     for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
-        store, records = DataStore(), {}
-        store.open_for_scan(str(path))
-        for record in map(Record.FromString, iter(store.scan_data, None)):
+        records = {}
+        for record in map(Record.FromString, messages(path.read_bytes())):
             kind = record.WhichOneof("record_type")
             records.setdefault(kind, []).append(getattr(record, kind))
         yield records
