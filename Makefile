@@ -19,8 +19,8 @@ check: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 results: install
-	$(BIN)/python benchmark/report.py benchmark/results --out report
-	rm -rf docs/results && mkdir docs/results && cp report/report.md report/*.png docs/results
+	rm -rf build/results && $(BIN)/python benchmark/report.py benchmark/results.toml --out build/results
+	rm -rf docs/results && mkdir docs/results && cd build/results && cp report.md runs.csv *.png ../../docs/results
 
 # On Linux, PyPI's torch brings gigabytes of CUDA. Without a GPU, first look for a CPU build: where pip already looks,
 # then at PyTorch's own index.

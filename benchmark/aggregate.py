@@ -1,4 +1,4 @@
-"""Statistics across tasks, after Agarwal et al. 2021, "Deep RL at the Edge of the Statistical Precipice".
+"""Internal: statistics across tasks, after Agarwal et al. 2021, "Deep RL at the Edge of the Statistical Precipice".
 
 Scores are one array of runs for each task. Statistics work on the last axis, so they take a batch of resamples too.
 """
@@ -60,10 +60,20 @@ def interval(statistic: Callable[..., np.ndarray], *methods: Scores) -> np.ndarr
     return np.array([statistic(*methods), *np.percentile(statistic(*resampled), [2.5, 97.5], axis=0)])
 
 
-def band(curves: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def band(curves: list[np.ndarray], points: int = 100) -> tuple[np.ndarray, np.ndarray]:
     """For curves of (x, y) rows: a grid over the span that all cover, and their mean and its 95% interval on it."""
     start, end = max(curve[0, 0] for curve in curves), min(curve[-1, 0] for curve in curves)
-    grid = np.linspace(start, end, 100 if start < end else int(start == end))
+    grid = np.linspace(start, end, points if start < end else int(start == end))
     values = np.array([np.interp(grid, *curve.T) for curve in curves])
     weights = np.random.default_rng(0).multinomial(len(values), [1 / len(values)] * len(values), RESAMPLES)
     return grid, np.array([values.mean(axis=0), *np.percentile(weights @ values / len(values), [2.5, 97.5], axis=0)])
+
+
+def smoothed(curve: np.ndarray, window: int) -> np.ndarray:
+    """Rows whose last column is a centred moving average. The window narrows at the ends, so that they do not bend."""
+    if window == 1:
+        return curve
+    index = np.arange(len(curve))
+    half = np.minimum(np.minimum(index, index[::-1]), min(window // 2, len(curve)))
+    sums = np.concatenate([[0], curve[:, -1].cumsum()])
+    return np.column_stack([curve[:, :-1], (sums[index + half + 1] - sums[index - half]) / (2 * half + 1)])

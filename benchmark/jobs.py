@@ -1,4 +1,4 @@
-"""What a sweep is made of: suites, the jobs that they expand to, and the record that each job leaves."""
+"""Internal: what a sweep is made of: suites, the jobs that they expand to, and the record that each job leaves."""
 
 import difflib
 import hashlib
@@ -7,22 +7,22 @@ import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
-import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from run_folders import LOCAL, RUN_NAME
+from user_input import BadInput, read_toml
+
 ALGOS = Path(__file__).resolve().parent.parent / "algos"
 SUITES = Path(__file__).resolve().parent / "suites"
 BLOCK_KEYS = ("scripts", "envs", "seeds", "flags", "grid")
 PAUSED, IN_USE = 75, 73
-
-
-class SweepError(ValueError):
-    """Something wrong with the sweep as it was asked for."""
+PROMPT = "\n$ "  # starts each attempt in a log
 
 
 @dataclass
@@ -43,6 +43,17 @@ class Job:
     def seed_flags(self) -> list[str]:
         return [] if self.seed is None else ["--seed", str(self.seed)]
 
+    @property
+    def given(self) -> dict[str, list[str]]:
+        return flag_values(self.flags)
+
+    @property
+    def device(self) -> list[str] | None:
+        return flag_values(self.local).get("device")
+
+    def __str__(self) -> str:
+        return shlex.join([self.script, *self.flags])
+
     def command(self) -> list[str]:
         return [sys.executable, self.snapshot or self.script, *self.local, *self.flags]
 
@@ -56,13 +67,17 @@ class Job:
 
     def start(self, log_dir: Path, environment: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
         with self.log(log_dir).open("a", encoding="utf-8") as log:
-            print(f"\n$ {shlex.join(self.command())}", file=log, flush=True)
+            print(PROMPT + shlex.join(self.command()), file=log, flush=True)
             streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             return subprocess.Popen(self.command(), env=self.environment() | environment, **streams, **options)
 
-    def output(self, log_dir: Path) -> str:
-        """What the latest attempt printed."""
-        return self.log(log_dir).read_text(encoding="utf-8", errors="replace").rpartition("\n$ ")[2].partition("\n")[2]
+    def output(self, log_dir: Path, last_bytes: int | None = None) -> str:
+        """What the latest attempt printed, or the end of that."""
+        with self.log(log_dir).open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - last_bytes) if last_bytes else 0)
+            text = log.read().decode(errors="replace")
+        _, prompt, attempt = text.rpartition(PROMPT + shlex.quote(sys.executable))
+        return attempt.partition("\n")[2] if prompt else attempt
 
     def status(self, log_dir: Path) -> dict[str, Any]:
         try:
@@ -70,23 +85,57 @@ class Job:
         except (OSError, ValueError):
             return {}
 
-    def record(self, log_dir: Path, state: str, **more: Any) -> None:
+    def record(self, log_dir: Path, state: str, code: int, **more: Any) -> None:
         """Keep how the attempt ended, for the next sweep and for the report."""
-        output = self.output(log_dir)
-        folders = re.findall(r"(?m)[\w.-]*__\d+__[0-9a-f]{10}$", output)  # as the start-up line ends
-        status = {"format": 1, "state": state, "run": folders[-1] if folders else None, **more}
-        status["last_line"] = output.strip().rpartition("\n")[2][:300] if state == "failed" else ""
+        lines = self.output(log_dir).strip().splitlines()
+        status = {"format": 1, "state": state, "run": named_folder(lines, log_dir), "code": code, **more}
+        status |= {"device": self.device, "last_line": cause(lines, code) if state == "failed" else ""}
         write_atomically(self.log(log_dir).with_suffix(".json"), json.dumps(status).encode())
 
-    def finished(self, log_dir: Path) -> bool:
+    def finished_folder(self, log_dir: Path) -> Path | None:
+        """The run that this job last finished, if it is still there."""
         status = self.status(log_dir)
-        return status.get("state") == "finished" and (log_dir / (status.get("run") or "") / "result.json").exists()
+        folder = log_dir / (status.get("run") or "")
+        return folder if status.get("state") == "finished" and (folder / "result.json").exists() else None
+
+
+def named_folder(lines: list[str], log_dir: Path) -> str | None:
+    """The folder that ends the script's start-up line: its name if it is in `log_dir`, else its path."""
+    for line in lines:
+        if path := line.partition(" GB of replay: ")[2]:
+            folder = Path(path).absolute()
+            return folder.name if folder.parent.resolve() == log_dir.resolve() else str(folder)
+    # A copy may word that line differently. Advice to --resume names another run.
+    paths = [line.split()[-1] for line in lines if RUN_NAME.search(line[-50:]) and "--resume" not in line]
+    return Path(paths[-1]).name if paths else None
+
+
+def cause(lines: list[str], code: int) -> str:
+    if code < 0:  # The last line would only be the progress bar.
+        return f"killed by signal {-code}" + ", as when memory runs out" * (code == -signal.SIGKILL)
+    return lines[-1][:300] if lines else ""
+
+
+def flag_name(key: str) -> str:
+    return key.lstrip("-").replace("_", "-")
+
+
+def flag_values(words: list[str]) -> dict[str, list[str]]:
+    """The words after each flag, by the flag's name. The last of a name wins, as it does in the scripts."""
+    flags, values = {}, list[str]()
+    for word in words:
+        if word.startswith("--"):
+            name, *values = word.split("=", 1)
+            flags[flag_name(name)] = values
+        else:
+            values.append(word)
+    return flags
 
 
 def as_flags(settings: dict[str, Any]) -> list[str]:
     words = []
     for key, value in settings.items():
-        name = key.lstrip("-").replace("_", "-")
+        name = flag_name(key)
         if isinstance(value, bool):
             words.append(f"--{name}" if value else f"--no-{name}")
         elif isinstance(value, list):
@@ -102,25 +151,26 @@ def read_suite(path: Path) -> list[dict[str, Any]]:
     """The suite's blocks, each with the top level's keys as its defaults."""
     if not path.is_file() and (SUITES / f"{path}.toml").is_file():
         path = SUITES / f"{path}.toml"
-    try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        suite = tomllib.loads(re.sub("\r\n?", "\n", text))
-    except UnicodeDecodeError:
-        raise SweepError(f"{path} is not UTF-8: save it again with that encoding") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
-        raise SweepError(f"cannot read {path}: {error}") from None
+    suite = read_toml(path)
     blocks = suite.pop("runs", [{}])
     if not isinstance(blocks, list) or not all(isinstance(block, dict) for block in blocks):
-        raise SweepError(f"{path}: write each block under a [[runs]] line, with double brackets")
+        raise BadInput(f"{path}: write each block under a [[runs]] line, with double brackets")
     for key, value in itertools.chain(suite.items(), *(block.items() for block in blocks)):
         if key not in BLOCK_KEYS:
             close = difflib.get_close_matches(key, [*BLOCK_KEYS, "runs"], 1)
             hint = f"did you mean {close[0]!r}?" if close else "a script's flags go under `flags` or `grid`"
-            raise SweepError(f"{path}: unknown key {key!r}; {hint}")
+            raise BadInput(f"{path}: unknown key {key!r}; {hint}")
         if isinstance(value, dict) != (key in ("flags", "grid")):
-            raise SweepError(f"{path}: {key!r} must be a {'list' if isinstance(value, dict) else 'table'}")
+            raise BadInput(f"{path}: {key!r} must be a {'list' if isinstance(value, dict) else 'table'}")
+        if key == "grid":
+            check_once(list(value))
     return [merge(suite, block) | {"folder": path.parent} for block in blocks]
+
+
+def check_once(grid: list[str]) -> None:
+    names = list(map(flag_name, grid))
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise BadInput(f"there are two grids over --{twice[0]}: give all its values in one")
 
 
 def merge(defaults: dict[str, Any], block: dict[str, Any]) -> dict[str, Any]:
@@ -128,9 +178,8 @@ def merge(defaults: dict[str, Any], block: dict[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = defaults | block | {"flags": {}, "grid": {}}
     for source, (kind, other) in itertools.product((defaults, block), (("flags", "grid"), ("grid", "flags"))):
         for key, value in source.get(kind, {}).items():
-            name = key.lstrip("-").replace("_", "-")
-            merged[kind][name] = value
-            merged[other].pop(name, None)
+            merged[kind][flag_name(key)] = value
+            merged[other].pop(flag_name(key), None)
     return merged
 
 
@@ -139,28 +188,39 @@ def find_script(name: str, folder: Path) -> Path:
         if path.is_file():
             return path
     shipped = ", ".join(sorted(path.stem for path in ALGOS.glob("*.py")))
-    raise SweepError(f"no script {name!r}: give a path, or one of {shipped}")
+    raise BadInput(f"no script {name!r}: give a path, or one of {shipped}")
 
 
 def listed(value: Any, name: str) -> list[Any]:
     if value == []:
-        raise SweepError(f"{name!r} is empty, so nothing would run")
+        raise BadInput(f"{name!r} is empty, so nothing would run")
     return value if isinstance(value, list) else [value]
 
 
-def expand(block: dict[str, Any], extra: list[str]) -> Iterator[Job]:
+def check_block(block: dict[str, Any], extra: list[str]) -> None:
+    """Refuse what would make several of the block's runs one."""
     if "scripts" not in block:
-        raise SweepError("no scripts: give a suite with `scripts`, or --scripts")
-    if any(re.match(r"--log[-_]dir(=|$)", word) for word in [*as_flags(block["flags"] | block["grid"]), *extra]):
-        raise SweepError("give --log-dir to the sweep, not to its scripts")
+        raise BadInput("no scripts: give a suite with `scripts`, or --scripts")
+    last = set(flag_values(extra))
+    given = {*block["flags"], *block["grid"], *last}
+    if "log-dir" in given:
+        raise BadInput("give --log-dir to the sweep, not to its scripts")
     for flag, key in (("seed", "seeds"), ("env-id", "envs")):
-        if key in block and any(
-            re.match(rf"--{flag}(=|$)", word) for word in as_flags(block["flags"] | block["grid"]) + extra
-        ):
-            raise SweepError(f"both `{key}` and the flag --{flag} are given: keep one")
+        if key in block and flag in given:
+            raise BadInput(f"both `{key}` and the flag --{flag} are given: keep one")
+    for name, values in block["grid"].items():
+        if {name, f"no-{name}", name.removeprefix("no-")} & last:
+            raise BadInput(f"--{name} after `--` would cancel the grid over it. For one value, use --grid {name} VALUE")
+        if name.removeprefix("no-").replace("-", "_") in LOCAL and len(listed(values, name)) > 1:
+            advice = "Give each value its own block or sweep, with its own --exp-name"
+            raise BadInput(f"--{name} is not in a run's hash, so a grid over it would make only one run. {advice}")
+
+
+def expand(block: dict[str, Any], extra: list[str]) -> Iterator[Job]:
+    check_block(block, extra)
     scripts, envs, seeds = (listed(block.get(key), key) for key in ("scripts", "envs", "seeds"))
     if not all(seed is None or re.fullmatch(r"\d+(\.0)?", str(seed)) for seed in seeds):
-        raise SweepError(f"`seeds` must be whole numbers from 0, not {seeds}")
+        raise BadInput(f"`seeds` must be whole numbers from 0, not {seeds}")
     points = itertools.product(*(listed(values, name) for name, values in block["grid"].items()))
     for seed, env, script, point in itertools.product(seeds, envs, scripts, points):
         path = find_script(str(script), block.get("folder", Path()))
@@ -174,8 +234,7 @@ def plan(blocks: list[dict[str, Any]], extra: list[str]) -> tuple[list[Job], dic
     for job in itertools.chain.from_iterable(expand(block, extra) for block in blocks):
         if job.script not in sources:
             sources[job.script] = Path(job.script).read_bytes()
-        parts = [part for word in job.flags for part in (word.split("=", 1) if word.startswith("--") else [word])]
-        configs = [Path(part) for flag, part in itertools.pairwise(parts) if flag == "--config"]
+        configs = map(Path, job.given.get("config", []))
         content = [
             sources[job.script],
             json.dumps(job.flags).encode(),

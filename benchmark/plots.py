@@ -1,4 +1,4 @@
-"""The report's figures, as PNG and PDF."""
+"""Internal: draws figures at the size that they are printed, as PDF and PNG."""
 
 import math
 import textwrap
@@ -8,15 +8,19 @@ from typing import Any, NamedTuple
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+from paper import WIDTHS
+from styles import Style
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
-DASHES = ["-", "--", ":", "-."]
-STYLE: Any = {"font.size": 9, "axes.titlesize": 10, "axes.spines.top": False, "axes.spines.right": False}
-STYLE |= {"axes.grid": True, "grid.alpha": 0.25, "legend.frameon": False, "text.parse_math": False, "pdf.fonttype": 42}
+LEVEL_DASHES = [(0, (6, 3)), (0, (1, 2)), (0, (6, 2, 1, 2)), (0, (6, 2, 1, 2, 1, 2))]
+STYLE: Any = {"font.size": 8, "xtick.labelsize": 7, "ytick.labelsize": 7, "figure.labelsize": 8, "axes.linewidth": 0.6}
+STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "axes.formatter.useoffset": False}
+STYLE |= {"axes.grid": True, "grid.alpha": 0.25, "grid.linewidth": 0.5, "legend.frameon": False}
+STYLE |= {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}  # labels stay text
+STYLE |= {"pdf.fonttype": 42, "pdf.use14corefonts": False, "savefig.bbox": "standard"}  # embedded fonts, exact size
 
 
 class Line(NamedTuple):
@@ -25,61 +29,122 @@ class Line(NamedTuple):
     y: np.ndarray  # [3, len(x)]: the estimate, and its interval's ends
 
 
+class Panel(NamedTuple):
+    title: str
+    lines: list[Line]
+    levels: dict[str, float]  # reference lines, by label
+    xlim: list[float] | None = None
+    ylim: list[float] | None = None
+
+
+class Layout(NamedTuple):
+    """Sizes are in inches. What is None follows from the number of panels."""
+
+    x_label: str
+    y_label: str
+    xscale: str = "linear"
+    width: float | None = None
+    panel_height: float | None = None
+    columns: int | None = None
+
+
+def new_figure(width: float, height: float) -> Figure:
+    return FigureCanvasAgg(Figure(figsize=(width, height), layout="constrained")).figure
+
+
 def save(figure: Figure, stem: Path) -> None:
-    figure.tight_layout()
-    figure.savefig(f"{stem}.png", dpi=150, bbox_inches="tight")
-    figure.savefig(f"{stem}.pdf", bbox_inches="tight", metadata={"CreationDate": None})
+    figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
+    figure.set_layout_engine(None)  # Once is enough for both files.
+    figure.savefig(f"{stem}.png", dpi=200)
+    figure.savefig(f"{stem}.pdf", metadata={"CreationDate": None})
 
 
-def draw(axes: Axes, line: Line, index: int) -> Line2D:
-    colour, dashes = COLOURS[index % len(COLOURS)], DASHES[index // len(COLOURS) % len(DASHES)]
-    axes.fill_between(line.x, line.y[1], line.y[2], color=colour, alpha=0.18, linewidth=0)
-    marker = "o" if len(line.x) == 1 else ""
-    return axes.plot(line.x, line.y[0], color=colour, linestyle=dashes, linewidth=1.4, marker=marker)[0]
+def pen(look: Style) -> dict[str, Any]:
+    marks = {"marker": look.marker, "markersize": 4.5, "markeredgecolor": "white", "markeredgewidth": 0.4}
+    return {"color": look.colour, "linestyle": look.dashes, "linewidth": 1.1, **marks}
+
+
+def draw(axes: Axes, panel: Panel, pens: dict[str, dict[str, Any]], xscale: str, ticks: int) -> None:
+    axes.set_xscale(xscale)
+    for index, line in enumerate(panel.lines):
+        axes.fill_between(line.x, line.y[1], line.y[2], color=pens[line.label]["color"], alpha=0.18, linewidth=0)
+        gap = math.ceil(len(line.x) / (ticks + 1))  # between markers, which are staggered so that none hides another
+        first = gap * (2 * index + 1) // (2 * len(panel.lines))
+        axes.plot(line.x, line.y[0], markevery=(first, gap), **pens[line.label])
+    for label, level in panel.levels.items():
+        axes.axhline(level, zorder=1.8, **pens[label])
+    axes.autoscale()
+    if panel.xlim:
+        axes.set_xlim(*panel.xlim)
+    if panel.ylim:
+        axes.set_ylim(*panel.ylim)
+    for axis in (axes.xaxis, axes.yaxis) if xscale == "linear" else (axes.yaxis,):
+        axis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 2.5, 5, 10]))
+    for axis, large in ((axes.xaxis, 1000), (axes.yaxis, 10_000)):
+        if max(map(abs, axis.get_view_interval())) >= large:
+            axis.set_major_formatter(EngFormatter(sep=""))
+        elif axis.get_scale() == "log":
+            axis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def add_legend(figure: Figure, pens: dict[str, dict[str, Any]]) -> None:
+    """One legend above the panels, in as few rows as fit. The figure grows by its height."""
+    handles = [Line2D([], [], **options) for options in pens.values()]
+    labels = [textwrap.fill(label, min(54, int(13 * figure.get_figwidth()))) for label in pens]
+    spacing: dict[str, Any] = {"columnspacing": 1.2, "labelspacing": 0.3, "fontsize": 8 if len(labels) <= 8 else 7}
+    rows = sorted({math.ceil(len(labels) / columns) for columns in range(1, 8)})
+    for columns in (math.ceil(len(labels) / count) for count in rows):
+        figure.legends.clear()
+        legend = figure.legend(handles, labels, loc="outside upper center", ncols=columns, **spacing)
+        width, height = (pixels / figure.dpi for pixels in legend.get_window_extent().size)
+        if width <= figure.get_figwidth() - 0.05:
+            break
+    figure.set_figheight(figure.get_figheight() + height)
 
 
 @mpl.rc_context(STYLE)
-def lines(panels: dict[str, list[Line]], x_label: str, y_label: str, stem: Path) -> None:
-    """A panel for each title. They share colours and a legend, unless only separate ones would tell the lines apart."""
-    labels = sorted({line.label for panel in panels.values() for line in panel})
-    separate = len(labels) > len(COLOURS) >= max(map(len, panels.values()))
-    columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 4 if len(panels) <= 16 else 6
-    rows = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(max(4.6, 3 * columns), max(3.1, (3.4 if separate else 2.3) * rows)))
-    handles: dict[str, Line2D] = {}
-    for index, (title, panel) in enumerate(panels.items()):
-        axes = figure.add_subplot(rows, columns, index + 1, title=title)
-        own = [line.label for line in panel]
-        handles |= {line.label: draw(axes, line, (own if separate else labels).index(line.label)) for line in panel}
-        if separate:
-            keys, texts = [handles[label] for label in own], [textwrap.fill(label, 50) for label in own]
-            axes.legend(keys, texts, fontsize=6.5, loc="upper center", bbox_to_anchor=(0.5, -0.27))
-        axes.set(xlabel=x_label if index + columns >= len(panels) else "", ylabel="" if index % columns else y_label)
-        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
-        if axes.get_xlim()[1] >= 1000:
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    if not separate:
-        shown = [textwrap.fill(label, 70) for label in labels]
-        across = max(1, min(len(labels), int(figure.get_figwidth() * 14 / (max(map(len, shown)) + 6))))
-        keys = [handles[label] for label in labels]
-        figure.legend(keys, shown, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=across)
+def lines(panels: list[Panel], styles: dict[str, Style], layout: Layout, stem: Path) -> None:
+    """`styles` has each line's label, in the legend's order."""
+    width = layout.width or WIDTHS["column" if len(panels) == 1 else "page"]
+    most_columns = max(1, int(width / (1.1 if len(panels) > 24 else 1.6)))
+    columns = min(len(panels), layout.columns or math.ceil(len(panels) / math.ceil(len(panels) / most_columns)))
+    rows, panel_width = math.ceil(len(panels) / columns), width / columns
+    figure = new_figure(width, 0.2 + rows * (layout.panel_height or min(1.9, 0.78 * panel_width)))
+
+    drawn = {line.label for panel in panels for line in panel.lines}
+    pens = {label: pen(look) for label, look in styles.items() if label in drawn}
+    for index, label in enumerate(dict.fromkeys(label for panel in panels for label in panel.levels)):
+        pens[label] = {"color": "0.35", "linewidth": 0.8, "linestyle": LEVEL_DASHES[index % len(LEVEL_DASHES)]}
+    grid = figure.add_gridspec(rows, columns)
+    title_size = min(8, max(6, 105 * panel_width / max(1, *(len(panel.title) for panel in panels))))
+    for index, panel in enumerate(panels):
+        axes = figure.add_subplot(grid[divmod(index, columns)])
+        axes.set_title(textwrap.fill(panel.title, int(115 * panel_width / title_size)), size=title_size, pad=3, y=1)
+        draw(axes, panel, pens, layout.xscale, ticks=5 if panel_width > 2.5 else 3 if panel_width > 1.3 else 2)
+    if len(panels) == 1:
+        figure.axes[0].set(xlabel=layout.x_label, ylabel=layout.y_label)
+    else:
+        figure.supxlabel(layout.x_label)
+        figure.supylabel(layout.y_label)
+    add_legend(figure, pens)
     save(figure, stem)
 
 
 @mpl.rc_context(STYLE)
-def intervals(estimates: dict[str, np.ndarray], x_label: str, stem: Path, mark: float | None = None) -> None:
+def intervals(rows: list[tuple[str, Style, np.ndarray]], x_label: str, stem: Path, mark: float | None = None) -> None:
     """A row for each label: its estimate, on a bar that spans its interval."""
-    labels = [textwrap.fill(label, 50) for label in estimates]
-    height = 0.8 + sum(0.18 * (label.count("\n") + 2) for label in labels)
-    figure = Figure(figsize=(3.8 + 0.065 * min(50, max(map(len, labels))), min(height, 100)))
-    axes = figure.add_subplot(xlabel=x_label, ylim=(len(labels) - 0.5, -0.5))
-    for row, (estimate, low, high) in enumerate(estimates.values()):
-        colour = COLOURS[row % len(COLOURS) if mark is None else 0]
-        axes.plot([low, high], [row, row], color=colour, linewidth=11, alpha=0.6, solid_capstyle="butt")
-        axes.plot(estimate, row, "k|", markersize=11, markeredgewidth=1.5)
+    labels = [textwrap.fill(label, 44) for label, _, _ in rows]
+    height = 0.5 + len(labels) * 0.12 * (max(label.count("\n") for label in labels) + 2)
+    figure = new_figure(WIDTHS["column" if max(map(len, labels)) <= 20 else "page"], min(height, 100))
+    axes = figure.add_subplot(ylim=(len(labels) - 0.5, -0.5))
+    for row, (_, look, (estimate, low, high)) in enumerate(rows):
+        axes.plot([low, high], [row, row], color=look.colour, linewidth=9, alpha=0.6, solid_capstyle="butt")
+        axes.plot(estimate, row, "k|", markersize=9, markeredgewidth=1.2)
     if mark is not None:
-        axes.axvline(mark, color="grey", linestyle="--", linewidth=1)
+        axes.axvline(mark, color="0.35", linestyle="--", linewidth=0.8)
     axes.set_yticks(range(len(labels)), labels)
+    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
     axes.grid(False, axis="y")
+    figure.supxlabel(x_label)
     save(figure, stem)

@@ -1,187 +1,192 @@
 """Tables, learning curves and statistics across tasks, from run folders.
 
     python benchmark/report.py runs --out report
+    python benchmark/report.py paper.toml --out paper
 
-Start with report.md in the output folder. Each table is also there as CSV and LaTeX, and each figure as PNG and PDF.
+A TOML file chooses the runs, labels, figures and tables: see docs/reports.md. Start with report.md in the output
+folder. Each table is also there as CSV and LaTeX, each figure as PDF and PNG, and the plotted curves as curves.csv.
+Exit codes: 0 written, 1 no run has finished, 2 bad input.
 """
 
 import argparse
 import io
-import itertools
+import math
 import re
 import sys
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
-import aggregate
-import numpy as np
-import plots
-from run_folders import Method, Run, find_runs, pool
-from tables import Cell, Table, markdown, shown
+import across_tasks
+import learning_curves
+import scores
+from learning_curves import Curves
+from methods import Method, pool
+from paper import RETURN, Figure, Output, Paper, ScoreTable, read_paper
+from run_folders import LeftOut, find_runs, read_curves
+from selection import by_env, chosen, declared, within
+from styles import Style, assign_styles
+from tables import Table, markdown, section, shown
+from user_input import BadInput, nearest, pick
 
-MAX_PAIRED = 6  # with more methods than this, each is compared with the best alone
-RESULT_COLUMNS = ["Environment", "Method", "Seeds", "Steps", "Minutes", "Return", "SD", "Success", "Last-step success"]
-RESULT_COLUMNS += ["Human-normalised"]
-
-
-def groups(methods: list[Method]) -> list[tuple[str, str, list[Run]]]:
-    """Environment, label and runs."""
-    return sorted((env, method.label, runs) for method in methods for env, runs in method.runs.items())
-
-
-def average(runs: list[Run], key: str) -> float | None:
-    return float(np.mean([run.result[key] for run in runs])) if all(key in run.result for run in runs) else None
+SCORES = "Scores are means over seeds of the final evaluation. SD is the standard deviation of the seeds' returns."
+CURVES = "Curves are means over seeds with 95% bootstrap bands, and end with their shortest run."
+REACH = "Steps and minutes to a goal are medians over all seeds, and are empty unless most seeds reached it."
 
 
-def results_table(methods: list[Method]) -> Table:
-    rows: list[list[Cell]] = []
-    for env, label, runs in groups(methods):
-        steps, seconds, returns = np.array(
-            [[run.result[key] for key in ("steps", "seconds", "return_mean")] for run in runs]
-        ).T
-        spread = float(returns.std(ddof=1)) if len(runs) > 1 else None
-        rows.append(
-            [env, label, len(runs), round(steps.mean()), float(seconds.mean() / 60), float(returns.mean()), spread]
-        )
-        rows[-1] += [average(runs, "success_rate"), average(runs, "final_success_rate")]
-        rows[-1] += [aggregate.human_normalised(env, float(returns.mean()))]
-    return Table(RESULT_COLUMNS, rows)
+def default_figures(tags: list[str]) -> list[Figure]:
+    names = {tag: re.sub(r"[^A-Za-z0-9_-]", "_", tag.removeprefix("charts/")) for tag in tags}
+    return [
+        Figure.model_construct(file=f"{name}_by_{x}", tag=tag, x=x)
+        for tag, name in names.items()
+        for x in ("steps", "time")
+    ]
 
 
-def runs_table(methods: list[Method]) -> Table:
-    rows: list[list[Cell]] = []
-    for env, label, runs in groups(methods):
-        for result, folder in ((run.result, run.folder) for run in runs):
-            rows.append([env, label, str(result["seed"]), result["seconds"] / 60, float(result["return_mean"])])
-            rows[-1] += [result.get("return_std"), result.get("success_rate"), folder.name.rpartition("__")[2]]
-            rows[-1] += [result.get("commit")]
-    return Table(
-        ["Environment", "Method", "Seed", "Minutes", "Return", "Episode SD", "Success", "Hash", "Commit"], rows
-    )
+def check_tag(output: Output, methods: list[Method]) -> None:
+    methods, _ = chosen(output, methods)
+    if not any(output.tag in run.curves for method in methods for run in method.every_run):
+        logged = {tag for method in methods for tag in read_curves(method.example.folder / "metrics.csv")}
+        raise BadInput(f"no run has the tag {output.tag!r}; {nearest(output.tag, logged)}")
 
 
-def section(title: str, note: str, table: Table, stem: Path) -> str:
-    table.write(stem)
-    return f"{title}\n\n{note}\n\n{table.without_empty_columns().markdown()}"
+def score_table(wanted: ScoreTable, methods: list[Method], paper: Paper) -> Table:
+    if wanted.reach:
+        check_tag(wanted, methods)
+    methods, envs = chosen(wanted, methods)
+    table = scores.reach_table(methods, envs, by_env(wanted.reach, envs), wanted.tag, wanted.smooth)
+    for row in table.rows:
+        row[0] = paper.env_labels.get(str(row[0]), row[0])
+    usual = ["Environment", "Method", "Seeds", *scores.REACH_COLUMNS] if wanted.reach else scores.BRIEF_COLUMNS
+    columns = pick(wanted.columns, table.columns, "column") or usual
+    if not wanted.reach and set(columns) & set(scores.REACH_COLUMNS):
+        raise BadInput(f"the columns {', '.join(scores.REACH_COLUMNS)} need `reach`, the score to reach")
+    return table.only(columns)
 
 
-def curves(methods: list[Method], tag: str, out: Path) -> Iterator[str]:
-    name = tag.removeprefix("charts/")
-    for column, axis, x_label, scale in ((0, "steps", "Steps", 1), (1, "time", "Minutes", 60)):
-        panels: dict[str, list[plots.Line]] = {}
-        for env, label, runs in groups(methods):
-            found = [run.curves[tag][:, [column, 2]] / (scale, 1) for run in runs if tag in run.curves]
-            if column == 0 and 0 < len(found) < len(runs):
-                yield markdown(f"Only {len(found)} of {len(runs)} runs of {label} on {env} have {tag}.")
-            if found and len((line := plots.Line(label, *aggregate.band(found))).x):
-                panels.setdefault(env, []).append(line)
-            elif found:
-                yield markdown(f"The runs of {label} on {env} share no span of {axis}, so they have no curve.")
-        if not panels:
-            yield markdown(f"No run has a curve of {tag} by {axis}.")
-            continue
-        stem = f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)}_by_{axis}"
-        plots.lines(panels, x_label, re.sub("[_/]", " ", name).capitalize(), out / stem)
-        yield f"![{markdown(name)} by {axis}]({stem}.png)"
+def figure_parts(curves: Curves, styles: dict[str, Style], out: Path) -> Iterator[str]:
+    figure = curves.figure
+    if not curves.panels:
+        yield markdown(f"No run has a curve of {figure.tag} by {figure.x}.")
+        return
+    curves.draw(styles, out)
+    yield f"![{markdown(figure.tag)} by {figure.x}]({quote(figure.file)}.png)"
+    yield figure.caption
+    if figure.smooth > 1:
+        yield f"Each run's curve is smoothed over {figure.smooth // 2 * 2 + 1} points."
+    yield from map(markdown, curves.notes)
 
 
-def task_scores(method: Method, kind: str) -> dict[str, np.ndarray]:
-    """By environment, each run's score on a scale that tasks share."""
-    scores = {}
-    for env, runs in method.runs.items():
-        if kind == "atari":
-            values = [aggregate.human_normalised(env, run.result["return_mean"]) for run in runs]
-        else:
-            values = [run.result.get("success_rate") for run in runs]
-        if None not in values:
-            scores[env] = np.array(values, float)
-    return scores
+def write_methods(methods: list[Method], paper: Paper, tags: list[str], reach: float | None, out: Path) -> list[str]:
+    """Write the figures and tables, and return the report's parts. A mistake is found before anything is written."""
+    envs = {env for method in methods for env in method.runs}
+    for env in paper.env_labels:
+        if env not in envs:
+            raise BadInput(f"env_labels: no method has runs on {env!r}; {nearest(env, envs)}")
+    standard = not paper.figures and not paper.tables
+    figures, tables = [], {}
+    for figure in default_figures(tags) if standard else paper.figures:
+        with within(f"figure {figure.file!r}"):
+            if not standard or figure.tag != RETURN:  # A short run may have ended no episode.
+                check_tag(figure, methods)
+            figures.append(learning_curves.compute(figure, methods, paper))
+    reaching = [] if reach is None else [ScoreTable(file="reach", tag=tags[0], reach={"*": reach})]
+    for wanted in paper.tables + reaching:
+        with within(f"table {wanted.file!r}"):
+            tables[wanted.file] = score_table(wanted, methods, paper)
 
-
-def across_tasks(methods: list[Method], kind: str, scale: str, out: Path) -> Iterator[str]:
-    """For each set of tasks that some method ran, compare all methods that ran the whole of it."""
-    found = {method.label: task_scores(method, kind) for method in methods}
-    sets = {tuple(sorted(scores)) for scores in found.values() if len(scores) > 1}
-    for number, tasks in enumerate(sorted(sets, key=lambda tasks: (-len(tasks), tasks)), start=1):
-        name = kind if number == 1 else f"{kind}{number}"
-        scores = {label: [own[task] for task in tasks] for label, own in found.items() if set(tasks) <= set(own)}
-        iqms = {label: aggregate.interval(aggregate.iqm, own) for label, own in scores.items()}
-        rows: list[list[Cell]] = []
-        for label, own in scores.items():
-            others = [float(aggregate.median(own)), float(aggregate.mean(own))]
-            rows.append([label, sum(map(len, own)), *iqms[label].tolist(), *others])
-        note = f"Tasks: {markdown(', '.join(tasks))}. Intervals are 95%, by a bootstrap of seeds within each task."
-        if any(len(task) == 1 for own in scores.values() for task in own):
-            note += " A task with one seed adds nothing to an interval, so these are too narrow."
-        if any(len(set(map(len, own))) > 1 for own in scores.values()):
-            note += " Tasks with more seeds weigh more in the IQM."
-        table = Table(["Method", "Runs", "IQM", "Low", "High", "Median", "Mean"], rows)
-        yield section(f"## {scale} across {len(tasks)} tasks", note, table, out / f"{name}_iqm")
-        plots.intervals(iqms, f"{scale}: interquartile mean", out / f"{name}_iqm")
-
-        everything = np.concatenate([task for own in scores.values() for task in own])
-        thresholds = np.linspace(min(0, everything.min()), max(1, np.percentile(everything, 95)), 101)
-        statistic = partial(aggregate.profile, thresholds=thresholds)
-        profiles = [plots.Line(label, thresholds, aggregate.interval(statistic, own)) for label, own in scores.items()]
-        plots.lines({"Performance profile": profiles}, scale, "Share of runs above", out / f"{name}_profile")
-        yield f"![IQM]({name}_iqm.png) ![performance profile]({name}_profile.png)"
-
-        ranked = sorted(scores, key=lambda label: -iqms[label][0])
-        pairs = list(itertools.combinations(ranked, 2))[: None if len(ranked) <= MAX_PAIRED else len(ranked) - 1]
-        if pairs:
-            chances = {(x, y): aggregate.interval(aggregate.improvement, scores[x], scores[y]) for x, y in pairs}
-            table = Table(["X", "Y", "P(X > Y)", "Low", "High"], [[*pair, *chances[pair].tolist()] for pair in pairs])
-            note = "The chance that a run of X beats a run of Y on a task drawn at random."
-            yield section("### Probability of improvement", note, table, out / f"{name}_improvement")
-            estimates = {f"{x}  >  {y}": chance for (x, y), chance in chances.items()}
-            plots.intervals(estimates, "Probability of improvement", out / f"{name}_improvement", mark=0.5)
-            yield f"![probability of improvement]({name}_improvement.png)"
-
-
-def report(roots: list[Path], out: Path, tags: list[str]) -> int:
-    runs, left_out = find_runs(roots, tags)
-    methods, duplicates = pool(runs)
-    left_out += duplicates
-    if not runs and not left_out:
-        raise FileNotFoundError(f"no run folders in {', '.join(map(str, roots))}")
     out.mkdir(parents=True, exist_ok=True)
-    parts = [f"# Report\n\nRuns pooled: {len(runs) - len(duplicates)}. Left out: {len(left_out)}."]
-    if methods:
-        note = "Means over seeds of the final evaluation. SD is the standard deviation of the seeds' returns."
-        parts.append(section("## Results", note, results_table(methods), out / "results"))
-        print(results_table(methods).without_empty_columns().markdown())
-        parts.append("## Curves\n\nMeans over seeds with 95% bootstrap bands. A curve ends with its shortest run.")
-        parts += [part for tag in tags for part in curves(methods, tag, out)]
-        parts += across_tasks(methods, "atari", "Human-normalised score", out)
-        parts += across_tasks(methods, "success", "Success rate", out)
-        if any(task_scores(method, "atari") for method in methods):
-            parts.append("Random and human Atari scores are those that DeepMind's dqn_zoo lists.")
-        parts.append(section("## Runs", "Every run that was pooled.", runs_table(methods), out / "runs"))
+    together = [methods] if standard or paper.across_tasks else [curves.methods for curves in figures]
+    styles, results = assign_styles(methods, together, paper.methods), scores.results_table(methods)
+    parts = [" ".join([SCORES, CURVES, *[REACH] * any(wanted.reach for wanted in paper.tables + reaching)])]
+    if standard:
+        parts += [section("## Results", "", results, out / "results")]
+        parts += [section("## Reaching the goal", "", table, out / file) for file, table in tables.items()]
+        parts += ["## Curves", *(part for curves in figures for part in figure_parts(curves, styles, out))]
+    outputs: list[Output] = [*paper.figures, *paper.tables]
+    for file in dict.fromkeys(output.file for output in outputs):  # A figure and a table of one name share a section.
+        title = next((output.title for output in outputs if output.file == file and output.title), file)
+        parts.append(f"## {markdown(title)}")
+        for curves in (curves for curves in figures if curves.figure.file == file):
+            parts += figure_parts(curves, styles, out)
+            parts += [] if file in tables else map(markdown, scores.notes(curves.methods))
+        parts += [section("", each.caption, tables[file], out / file) for each in paper.tables if each.file == file]
+    if standard or paper.across_tasks:
+        parts += across_tasks.sections(methods, styles, out)
+    Table(learning_curves.CSV_COLUMNS, [row for each in figures for row in each.rows]).write_csv(out / "curves.csv")
+    runs = scores.runs_table(methods)
+    brief = runs.only(column for column in runs.columns if column not in ("Source", "Start", "Folder"))
+    listing = section("## Runs", "Every run that was pooled.", brief, out / "runs")
+    runs.write_csv(out / "runs.csv")
+    print(results.without_empty_columns().markdown())
+    for note in dict.fromkeys(note for curves in figures if curves.panels for note in curves.notes):
+        print(f"warning: {note}", file=sys.stderr)
+    return [*parts, listing if standard else "[runs.csv](runs.csv) lists every run."]
+
+
+def write_left_out(left_out: list[LeftOut], out: Path) -> list[str]:
     table = Table(["Run", "State", "Reason"], [list(each) for each in left_out])
     table.write(out / "left_out")
-    if left_out:
-        parts.append(f"## Left out\n\n{table.markdown()}")
-    for each in left_out:
+    return [f"## Left out\n\n{table.markdown()}"] if left_out else []
+
+
+def report(
+    roots: list[Path], out: Path, tags: list[str], paper: Paper | None = None, reach: float | None = None
+) -> int:
+    paper = paper or Paper()
+    outputs: list[Output] = [*paper.figures, *paper.tables]
+    runs, left_out = find_runs(roots, [output.tag for output in outputs] or tags, paper.points)
+    if not runs and not left_out:
+        raise BadInput(f"no run folders in {', '.join(map(str, roots))}")
+    for each in left_out:  # first, since it may be why a selection finds nothing
         print(f"{each.state}: {each.run}: {shown(each.reason)}", file=sys.stderr)
-    (out / "report.md").write_text("\n\n".join(part.rstrip() for part in parts) + "\n", encoding="utf-8")
+    methods, duplicates = declared(paper.methods, runs) if paper.methods else pool(runs)
+    for each in duplicates:
+        print(f"{each.state}: {each.run}: {shown(each.reason)}", file=sys.stderr)
+
+    pooled = {run.folder for method in methods for run in method.every_run}
+    counts = f"Runs pooled: {len(pooled)}. Left out: {len(left_out) + len(duplicates)}."
+    if (others := len(runs) - len(pooled) - len(duplicates)) > 0:
+        counts += f" Not selected: {others}."
+    parts = [f"# {markdown(paper.title)}", counts]
+    if methods:
+        parts += write_methods(methods, paper, tags, reach, out)
+    out.mkdir(parents=True, exist_ok=True)
+    parts += write_left_out(left_out + duplicates, out)
+    (out / "report.md").write_text("\n\n".join(part.rstrip() for part in parts if part) + "\n", encoding="utf-8")
     print(f"Wrote {out / 'report.md'}")
     return 0 if methods else 1
 
 
-def main() -> int:
+def run(options: argparse.Namespace) -> int:
+    files, roots = [path for path in options.paths if path.is_file()], [p for p in options.paths if not p.is_file()]
+    if len(files) > 1:
+        raise BadInput(f"give folders and at most one TOML file, not {', '.join(map(str, files))}")
+    paper = read_paper(files[0]) if files else Paper()
+    roots = roots or [files[0].parent / Path(folder).expanduser() for folder in paper.runs]
+    if not roots:
+        raise BadInput(f'give the folder of the runs too, or start {files[0]} with runs = "FOLDER"')
+    if missing := [str(root) for root in roots if not root.is_dir()]:
+        raise BadInput(f"no such file or folder: {', '.join(missing)}")
+    if (paper.figures or paper.tables) and (options.tags or options.reach is not None):
+        raise BadInput(f"{files[0]} has figures or tables: give them `tag` and `reach`, not --tags and --reach")
+    if not math.isfinite(options.reach or 0):
+        raise BadInput(f"--reach must be a finite number, not {options.reach}")
+    return report(roots, options.out, options.tags or [RETURN], paper, options.reach)
+
+
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("roots", nargs="+", type=Path, metavar="folder", help="run folders, or folders above them")
-    parser.add_argument("--out", type=Path, default=Path("report"), help="where to write (default: report)")
-    parser.add_argument("--tags", nargs="+", default=["charts/episodic_return"], help="curves to plot")
-    options = parser.parse_args()
+    add = parser.add_argument
+    add("paths", nargs="+", type=Path, metavar="path", help="run folders or folders above them, and a TOML file")
+    add("--out", type=Path, default=Path("report"), help="where to write (default: report)")
+    add("--tags", nargs="+", help=f"curves to plot (default: {RETURN})")
+    add("--reach", type=float, metavar="SCORE", help="add a table of the steps and time until the first tag reaches it")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The files are UTF-8 whatever the terminal can show.
-    if missing := [str(root) for root in options.roots if not root.is_dir()]:
-        parser.error(f"not a folder: {', '.join(missing)}")
     try:
-        return report(options.roots, options.out, options.tags)
-    except OSError as error:
+        return run(parser.parse_intermixed_args(argv))
+    except (BadInput, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
 

@@ -1,13 +1,15 @@
-"""Reads run folders, and pools the finished ones into groups and methods."""
+"""Internal: finds run folders and reads them."""
 
-import csv
 import hashlib
+import itertools
 import json
 import math
 import os
 import re
+import warnings
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +17,11 @@ import numpy as np
 
 FORMAT = 1
 BINS = 100  # points kept of a curve
-# Settings that a run's hash leaves out, and the environment, which a method may span.
-UNHASHED = {"seed", "preset", "exp_name", "log_dir", "log_every", "device", "threads", "compile", "max_minutes"}
-UNHASHED |= {"checkpoint_minutes", "capture_video", "track", "render", "env_id"}
+RUN_NAME = re.compile(r"__\d+__([0-9a-f]{10})$")  # how a script ends a folder's name: the seed and the hash
+# Settings that say how a run happens. They change neither its hash nor its folder.
+LOCAL = {"log_dir", "log_every", "device", "threads", "compile", "max_minutes", "checkpoint_minutes", "capture_video"}
+LOCAL |= {"track", "render", "keep_checkpoint", "cuda_graphs", "wandb_project_name", "wandb_entity", "async_envs"}
+STARTS = ("init_from", "resume")  # settings that name a file to start from
 
 
 class LeftOut(NamedTuple):
@@ -31,20 +35,29 @@ class Run:
     folder: Path
     config: dict[str, Any]
     result: dict[str, Any]
-    source: str  # identifies the script's text
+    source: str  # identifies the script, and with origin.json the user's modules too
     curves: dict[str, np.ndarray]  # by tag, rows of step, seconds and value
-
-
-@dataclass
-class Method:
-    """One script with one set of settings. Its runs on one environment share a hash."""
-
-    runs: dict[str, list[Run]] = field(default_factory=dict)  # by environment, in order of seed
-    label: str = ""
+    start: str = ""  # identifies the weights or the state that it started from
+    hash: str = ""  # empty if the folder's name no longer has it
+    has_origin: bool = False
 
     @property
-    def example(self) -> Run:
-        return next(iter(self.runs.values()))[0]
+    def name(self) -> str:
+        return str(self.config.get("exp_name") or self.result["script"])
+
+    @property
+    def env(self) -> str:
+        return self.result["env_id"]
+
+    @property
+    def cut_episodes(self) -> int:
+        return self.result.get("cut_episodes", 0)
+
+    @property
+    def learned(self) -> dict[str, Any]:
+        """The settings that make it the method that it is. `start` stands for a file, wherever that lay."""
+        others = {*LOCAL, "seed", "preset", "exp_name", "env_id", *(STARTS if self.has_origin else ())}
+        return {name: self.config[name] for name in sorted(self.config) if name not in others}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -54,8 +67,23 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path.name} is not a JSON object: {error}") from None
 
 
+def read_origin(folder: Path) -> dict[str, str]:
+    """The run's source and start. Empty for a folder of release 0.1, which has no such file."""
+    if not (folder / "origin.json").exists():
+        return {}
+    origin = read_json(folder / "origin.json")
+    for key in ("source", "start"):
+        if not isinstance(origin.get(key), str):
+            raise ValueError(f"origin.json has no {key}")
+    return {"source": origin["source"], "start": origin["start"]}
+
+
+def short_id(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:10]
+
+
 def source_id(script: Path) -> str:
-    return hashlib.sha256(script.read_text(encoding="utf-8-sig").encode()).hexdigest()[:10]
+    return short_id(script.read_text(encoding="utf-8-sig"))
 
 
 def thin(points: np.ndarray, bins: int = BINS) -> np.ndarray:
@@ -67,58 +95,83 @@ def thin(points: np.ndarray, bins: int = BINS) -> np.ndarray:
     return np.column_stack([np.bincount(index, column)[counts > 0] / counts[counts > 0] for column in points.T])
 
 
-def read_curves(path: Path, tags: list[str] | None = None) -> dict[str, np.ndarray]:
-    rows: dict[str, list[tuple[str, str, str]]] = defaultdict(list)
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        reader = csv.reader(file)
-        if next(reader, None) != ["step", "seconds", "tag", "value"]:
+def read_curves(path: Path, tags: list[str] | None = None, bins: int = BINS) -> dict[str, np.ndarray]:
+    """By tag, rows of step, seconds and value. A point that is NaN or infinite is left out."""
+    numbers: dict[str, int] = defaultdict(itertools.count().__next__)  # of the tags, as they are met
+    with path.open(encoding="utf-8-sig") as file, warnings.catch_warnings(action="ignore"):  # of a file with no rows
+        if file.readline().strip().replace('"', "") != "step,seconds,tag,value":
             raise ValueError("metrics.csv does not start with step,seconds,tag,value")
+        options: dict[str, Any] = {"delimiter": ",", "quotechar": '"', "comments": None, "usecols": range(4)}
         try:
-            for step, seconds, tag, value in filter(None, reader):
-                if tags is None or tag in tags:
-                    rows[tag].append((step, seconds, value))
-            curves = {tag: np.array(points, float) for tag, points in rows.items()}
-        except (ValueError, csv.Error) as error:
+            rows = np.loadtxt(file, converters={2: numbers.__getitem__}, ndmin=2, **options)
+        except ValueError as error:
             raise ValueError(f"metrics.csv is damaged: {error}") from None
-    if not all(np.isfinite(points).all() for points in curves.values()):
-        raise ValueError("metrics.csv holds a NaN")
-    return {tag: thin(points) for tag, points in curves.items()}
+    rows = rows[np.isfinite(rows).all(axis=1)]
+    found = {tag: rows[rows[:, 2] == number] for tag, number in numbers.items() if tags is None or tag in tags}
+    return {tag: thin(points[:, [0, 1, 3]], bins) for tag, points in found.items() if len(points)}
 
 
-def read_run(folder: Path, tags: list[str]) -> Run:
+def read_run(folder: Path, tags: list[str], bins: int = BINS) -> Run:
     config, result = read_json(folder / "config.json"), read_json(folder / "result.json")
     if result.get("format") != FORMAT:
         raise ValueError(f"result.json has format {result.get('format')}, and this report reads {FORMAT}")
-    for key in ("seed", "steps", "seconds", "return_mean", *{"success_rate", "final_success_rate"} & set(result)):
+    optional = {"success_rate", "final_success_rate", "cut_episodes"} & set(result)
+    for key in ("seed", "steps", "seconds", "return_mean", *optional):
         if not isinstance(result.get(key), int | float) or not math.isfinite(result[key]):
             raise ValueError(f"result.json has no finite {key}")
     for key in ("script", "env_id"):
         if not isinstance(result.get(key), str):
             raise ValueError(f"result.json has no {key}")
-    if not re.search(r"__\d+__\w+$", folder.name):
-        raise ValueError("the folder's name does not end in __<seed>__<hash>")
-    source = source_id(folder / "script.py") if (folder / "script.py").exists() else result.get("source", "")
-    return Run(folder, config, result, source, read_curves(folder / "metrics.csv", tags))
+    origin, named = read_origin(folder), RUN_NAME.search(folder.resolve().name) or RUN_NAME.search(folder.name)
+    if origin:
+        source = origin["source"][:10]
+    else:
+        source = source_id(folder / "script.py") if (folder / "script.py").exists() else result.get("source", "")
+    if not source and not named:
+        raise ValueError("it has no origin.json or script.py, and its name does not end in __<seed>__<hash>")
+    start = short_id(origin["start"]) if origin.get("start") else ""
+    curves = read_curves(folder / "metrics.csv", tags, bins) if tags else {}
+    return Run(folder, config, result, source, curves, start, named[1] if named else "", bool(origin))
 
 
-def find_runs(roots: list[Path], tags: list[str]) -> tuple[list[Run], list[LeftOut]]:
-    """The finished runs under the roots, and every other run with the reason that it is left out."""
-    folders, failures, left_out, runs = dict[Path, Path](), dict[Path, LeftOut](), [], []
+def walk(roots: list[Path], left_out: list[LeftOut]) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder under the roots once, with its files' names. Links are followed, but not back up above a root."""
+
+    def unreadable(error: OSError) -> None:
+        left_out.append(LeftOut(str(error.filename), "unreadable", str(error.strerror)))
+
+    seen = set[Path]()
     for root in roots:
-        for parent, children, files in os.walk(root):
+        above = set(root.resolve().parents)
+        for parent, children, files in os.walk(root, onerror=unreadable, followlinks=True):
             folder = Path(parent)
+            if (real := folder.resolve()) in seen or real in above:
+                children.clear()
+                continue
+            seen.add(real)
+            children.sort()
             if "script.py" in files and "wandb" in children:  # --track's folders are named after the run
                 children.remove("wandb")
-            if {"result.json", "metrics.csv"} & set(files) or re.search(r"__\d+__[0-9a-f]{10}$", folder.name):
-                folders.setdefault(folder.resolve(), folder)
-            for path in folder.glob("*.json") if folder.name == "sweep" else []:
-                try:
-                    if (status := read_json(path))["state"] == "failed":
-                        reason = f"exit {status['code']}: {status['last_line']} (see {path.with_suffix('.log')})"
-                        where = folder.parent / (status["run"] or path.stem)
-                        failures[where.resolve()] = LeftOut(where.name, "failed", reason)
-                except (OSError, ValueError, KeyError) as error:
-                    left_out.append(LeftOut(path.name, "unreadable", str(error)))
+            for link in (folder / name for name in files if "metrics.csv" not in files):
+                if link.is_symlink() and not link.exists():
+                    left_out.append(LeftOut(link.name, "unreadable", f"a broken link to {link.readlink()}"))
+            yield folder, files
+
+
+def find_runs(roots: list[Path], tags: list[str], bins: int = BINS) -> tuple[list[Run], list[LeftOut]]:
+    """The finished runs under the roots, and every other run with the reason that it is left out."""
+    folders, failures, left_out, runs = dict[Path, Path](), dict[Path, LeftOut](), list[LeftOut](), []
+    for folder, files in walk(roots, left_out):
+        if {"result.json", "metrics.csv", "origin.json"} & set(files) or RUN_NAME.search(folder.name):
+            folders[folder.resolve()] = folder
+        for path in sorted(folder.glob("*.json")) if folder.name == "sweep" else []:
+            try:
+                if (status := read_json(path))["state"] == "failed":
+                    reason = f"exit {status['code']}: {status['last_line']} (see {path.with_suffix('.log')})"
+                    where = folder.parent / (status["run"] or path.stem)
+                    failures[where.resolve()] = LeftOut(where.name, "failed", reason)
+            except (OSError, ValueError, KeyError) as error:
+                left_out.append(LeftOut(path.name, "unreadable", str(error)))
     for key, folder in sorted(folders.items()):
         failure = failures.pop(key, None)
         if not (folder / "result.json").exists():
@@ -126,59 +179,7 @@ def find_runs(roots: list[Path], tags: list[str]) -> tuple[list[Run], list[LeftO
             left_out.append(failure or LeftOut(folder.name, "unfinished", reason))
             continue
         try:
-            runs.append(read_run(folder.absolute(), tags))
+            runs.append(read_run(folder.absolute(), tags, bins))
         except (OSError, ValueError) as error:
             left_out.append(LeftOut(folder.name, "unreadable", str(error)))
     return runs, [*left_out, *failures.values()]
-
-
-def pool(runs: list[Run]) -> tuple[list[Method], list[LeftOut]]:
-    """Pool runs by hash, then join the groups that differ only in their environment."""
-    groups: dict[tuple[str, str], dict[int, Run]] = defaultdict(dict)
-    left_out = []
-    for run in runs:
-        seeds = groups[run.folder.name.rpartition("__")[2], run.result["env_id"]]
-        if (first := seeds.setdefault(run.result["seed"], run)) is not run:
-            left_out.append(LeftOut(run.folder.name, "duplicate", f"the same hash and seed as {first.folder}"))
-    methods: dict[tuple[str, ...], Method] = defaultdict(Method)
-    for (digest, env), seeds in sorted(groups.items(), key=lambda item: item[0][::-1]):
-        members = [seeds[seed] for seed in sorted(seeds)]
-        key: tuple[str, ...] = (members[0].source or members[0].result["script"], json.dumps(learned(members[0])))
-        if env in methods[key].runs:  # Another hash, for a reason that the folder does not show.
-            key += (digest,)
-        methods[key].runs[env] = members
-    label(list(methods.values()))
-    return sorted(methods.values(), key=lambda method: method.label), left_out
-
-
-def learned(run: Run) -> dict[str, Any]:
-    return {name: run.config[name] for name in sorted(run.config) if name not in UNHASHED}
-
-
-def label(methods: list[Method]) -> None:
-    """Name each method by its runs' label, and by what sets it apart from others of that name."""
-    namesakes: dict[str, dict[str, list[Method]]] = defaultdict(lambda: defaultdict(list))
-    for method in methods:
-        names = {run.config.get("exp_name") for runs in method.runs.values() for run in runs}
-        name = (names.pop() if len(names) == 1 else None) or method.example.result["script"]
-        namesakes[str(name)][str(method.example.config.get("preset"))].append(method)
-    for name, presets in namesakes.items():
-        for preset, peers in presets.items():
-            settings = [learned(method.example) for method in peers]
-            keys = sorted(set().union(*settings))
-            differing = [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
-            for method, own in zip(peers, settings, strict=True):
-                words = [f"preset={preset}"] * (len(presets) > 1) + [f"{key}={show(own.get(key))}" for key in differing]
-                method.label = " ".join([name, *words])
-    same: dict[str, list[Method]] = defaultdict(list)
-    for method in methods:
-        same[method.label].append(method)
-    for peers in (peers for peers in same.values() if len(peers) > 1):
-        by_source = len({method.example.source for method in peers}) == len(peers)
-        for method in peers:
-            run = method.example
-            method.label += f" source={run.source}" if by_source else f" hash={run.folder.name.rpartition('__')[2]}"
-
-
-def show(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""A sweep as a Slurm job array. `submit` queues it, and each task runs this file on its own job."""
+"""Internal: a sweep as a Slurm job array. `submit` queues it, and each task runs this file on its own job."""
 
 import argparse
 import json
@@ -14,7 +14,8 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from jobs import IN_USE, PAUSED, Job, SweepError
+from jobs import IN_USE, PAUSED, Job
+from user_input import BadInput
 
 MAX_ARRAY = 1000  # Slurm's default limit is 1001
 MAX_STALLS = 2  # restarts in a row without progress
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def seconds(limit: str) -> int:
     """Slurm's forms: minutes[:seconds], hours:minutes:seconds, and days-hours[:minutes[:seconds]]."""
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", limit):
-        raise SweepError(f"--time {limit} is not a Slurm time, such as 90, 4:00:00 or 2-0")
+        raise BadInput(f"--time {limit} is not a Slurm time, such as 90, 4:00:00 or 2-0")
     days, _, clock = limit.rpartition("-")
     parts = [int(part) for part in clock.split(":")]
     units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
@@ -42,12 +43,12 @@ def seconds(limit: str) -> int:
 
 
 def check_options(options: argparse.Namespace) -> None:
-    if not options.dry_run and not shutil.which("sbatch"):
-        raise SweepError("--slurm needs sbatch, which is not on the PATH")
+    if not (options.dry_run or options.summary) and not shutil.which("sbatch"):
+        raise BadInput("--slurm needs sbatch, which is not on the PATH")
     if options.cpus_per_run < 1 or options.gpus_per_run < 0 or not 0 < options.warn_seconds < 2**16:
-        raise SweepError("--cpus-per-run, --gpus-per-run or --warn-seconds is out of range")
+        raise BadInput("--cpus-per-run, --gpus-per-run or --warn-seconds is out of range")
     if options.time and 0 < seconds(options.time) < options.warn_seconds + 60:  # Slurm may warn a minute early
-        raise SweepError(f"--time {options.time} must be at least a minute more than --warn-seconds")
+        raise BadInput(f"--time {options.time} must be at least a minute more than --warn-seconds")
 
 
 def submit(jobs: list[Job], options: argparse.Namespace) -> int:
@@ -78,11 +79,11 @@ def run_task(job: Job, log_dir: Path) -> int:
     process = job.start(log_dir, {})
     while process.poll() is None and not received:
         time.sleep(0.2)
-    process.terminate()
+    process.terminate()  # Only once: a second SIGTERM would end a run that is saving.
     code = process.wait()
-    if code == IN_USE:
-        print("Another process holds this run.")
-        return 0
+    if code == IN_USE:  # The record is the holder's to write.
+        print(f"error: another process holds this run, so it was not done: see {job.log(log_dir)}", file=sys.stderr)
+        return IN_USE
     if not (code == PAUSED or (received and code < 0)):
         job.record(log_dir, "failed" if code else "finished", code=code)
         return code

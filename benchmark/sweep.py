@@ -19,17 +19,16 @@ import signal
 import subprocess
 import sys
 import time
-from collections import Counter, deque
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
 from pathlib import Path
 from typing import Any
 
-import psutil
+import dry_runs
 import slurm
-from jobs import IN_USE, PAUSED, Job, SweepError, freeze, merge, plan, read_suite
+from jobs import IN_USE, PAUSED, Job, check_once, freeze, merge, plan, read_suite
+from summary import recorded_states, report_command, summarise
 from tqdm import tqdm
-
-PROCESS_BYTES = 6e8  # Python, torch and an environment, before any replay
+from user_input import BadInput
 
 
 def parse_arguments(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -45,8 +44,9 @@ def parse_arguments(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     )
     add("--log-dir", type=Path, default=Path("runs"), help="parent of the run folders (default: runs)")
     add("--workers", type=int, help="runs at once (default: 1 here, and no limit on Slurm)")
-    add("--gpus", nargs="*", help="GPU ids to share out among the workers (default: all visible)")
+    add("--gpus", nargs="*", help="GPU ids that the workers must use (default: any that are visible)")
     add("--dry-run", action="store_true", help="print the commands, and run nothing")
+    add("--summary", action="store_true", help="print the scores and failures so far, and run nothing")
     add("--no-check", action="store_true", help="do not have scripts check their flags first; give each one thread")
     slurm.add_arguments(parser)
     parser._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value
@@ -68,44 +68,6 @@ def grid_value(text: str) -> Any:
     return text
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def check(jobs: list[Job]) -> dict[str, dict[str, Any]]:
-    """What each job needs, by name. A script checks each set of flags once, on its first environment."""
-
-    def ask(job: Job) -> dict[str, Any]:
-        command = [*job.command(), "--dry-run", "--device", "cpu"]  # a login node may have no GPU
-        answer = subprocess.run(command, capture_output=True, text=True, env=job.environment())
-        if answer.returncode == 2:
-            raise SweepError(f"{shlex.join([job.script, *job.flags])}\n{answer.stderr.strip()}")
-        try:
-            return dict(json.loads(answer.stdout.strip().rpartition("\n")[2]))
-        except ValueError:  # If the script is broken, its runs will say how.
-            return {}
-
-    firsts = {(job.script, *job.settings): job for job in reversed(jobs)}
-    print(f"Checking {len(firsts)} sets of flags...", file=sys.stderr)
-    with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
-        answers = dict(zip(firsts, pool.map(ask, firsts.values()), strict=True))
-    return {job.name: answers[job.script, *job.settings] for job in jobs}
-
-
-def announce(needs: list[dict[str, Any]], workers: int, log_dir: Path) -> None:
-    if not needs or not all(needs):
-        print("The memory and disk that the sweep needs are unknown.", file=sys.stderr)
-        return
-    # A checkpoint holds the replay and four copies of the weights, and exists twice while it is replaced.
-    largest = sorted((need["replay_bytes"] + 16 * need["parameters"] for need in needs), reverse=True)[:workers]
-    memory = sum(largest) + PROCESS_BYTES * len(largest)
-    disk = 2 * sum(largest) + sum(8 * need["parameters"] for need in needs)
-    free = shutil.disk_usage(next(path for path in (log_dir, *log_dir.absolute().parents) if path.exists())).free
-    available = psutil.virtual_memory().available
-    text = f"{len(largest)} at once need about {memory / 1e9:.1f} GB of memory ({available / 1e9:.1f} free here)"
-    print(f"{text} and {disk / 1e9:.2f} GB of disk, plus curves ({free / 1e9:.0f} free).", file=sys.stderr)
-
-
 def visible_gpus() -> list[str]:
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return [gpu for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu]
@@ -121,7 +83,7 @@ def pause_if_orphaned() -> None:
 def run_here(jobs: list[Job], workers: int, gpus: list[str], log_dir: Path) -> dict[str, str]:
     """Each job's state at the end, by name. A signal pauses the runs, and a second Ctrl-C kills them."""
     waiting, states, signals = deque(jobs), dict.fromkeys((job.name for job in jobs), "not started"), []
-    passed_on = 0
+    asked_to_pause = False
     running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # unless under nohup
@@ -136,10 +98,13 @@ def run_here(jobs: list[Job], workers: int, gpus: list[str], log_dir: Path) -> d
                     job, gpu = waiting.popleft(), {"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {}
                     running[slot] = job, job.start(log_dir, gpu, **options)
             time.sleep(0.2)
-            news, passed_on = len(signals) > passed_on, len(signals)
+            if signals and not asked_to_pause:  # Only once: a second SIGTERM would end a run that is saving.
+                asked_to_pause = True
+                for _, process in running.values():
+                    process.terminate()
             for slot, (job, process) in list(running.items()):
-                if news:
-                    process.send_signal(signal.SIGKILL if signals.count(signal.SIGINT) > 1 else signal.SIGTERM)
+                if signals.count(signal.SIGINT) > 1:
+                    process.kill()
                 if (code := process.poll()) is None:
                     continue
                 del running[slot]
@@ -154,13 +119,14 @@ def run_here(jobs: list[Job], workers: int, gpus: list[str], log_dir: Path) -> d
                 if code != IN_USE:
                     job.record(log_dir, states[job.name], code=code)
                 bar.update()
-            shares = [re.findall(r"(\d+%)\|", job.output(log_dir)) or ["0%"] for job, _ in running.values()]
+            shares = [re.findall(r"(\d{1,3}%)\|", job.output(log_dir, 10_000)) or ["0%"] for job, _ in running.values()]
             bar.set_postfix_str("pausing" if signals else " ".join(each[-1] for each in shares), refresh=False)
             bar.update(0)
     return states
 
 
 def sweep(options: argparse.Namespace, extra: list[str]) -> int:
+    check_once([flag for flag, *_ in options.grid])
     overrides = {key: getattr(options, key) for key in ("scripts", "envs", "seeds") if getattr(options, key)}
     overrides["grid"] = {flag: [grid_value(value) for value in values] for flag, *values in options.grid}
     blocks = read_suite(options.suite) if options.suite else [{}]
@@ -168,42 +134,44 @@ def sweep(options: argparse.Namespace, extra: list[str]) -> int:
     log_dir: Path = options.log_dir
     if options.slurm:
         slurm.check_options(options)
-    todo = [job for job in jobs if not job.finished(log_dir)]
-    print(f"{len(jobs)} runs, of which {len(jobs) - len(todo)} are finished.", file=sys.stderr)
-    if not todo:
-        return 0
+    if options.gpus_per_run or (options.gpus and not options.slurm):  # so that a run without its GPU fails at once
+        for job in (job for job in jobs if "device" not in job.given):
+            job.local = ["--device", "cuda"]
+    finished = dry_runs.finished(jobs, log_dir)
+    todo = [job for job in jobs if job.name not in finished]
+    print(f"{len(jobs)} runs, of which {len(finished)} are finished.", file=sys.stderr)
+    if options.summary or not todo:
+        return 0 if options.dry_run else summarise(jobs, recorded_states(jobs, finished, log_dir), log_dir)
 
-    needs = {job.name: dict[str, Any]() for job in todo} if options.no_check else check(todo)
+    needs = {job.name: dict[str, Any]() for job in todo} if options.no_check else dry_runs.check(todo, log_dir)
     workers = min(options.workers or (len(todo) if options.slurm else 1), len(todo))
-    announce(list(needs.values()), workers, log_dir)
+    dry_runs.announce(todo, needs, workers, log_dir)
     # The share must not depend on what is left to do: a run resumed with other threads would not repeat exactly.
-    share = options.cpus_per_run if options.slurm else max(1, usable_cores() // min(options.workers or 1, len(jobs)))
+    cores = max(1, dry_runs.usable_cores() // min(options.workers or 1, len(jobs)))
+    share = options.cpus_per_run if options.slurm else cores
     for job in todo:  # A script that wants fewer threads keeps to them, and a --threads of the user's comes later.
-        job.local = [f"--log-dir={log_dir}", "--threads", str(min(share, needs[job.name].get("threads", 1)))]
+        job.local += [f"--log-dir={log_dir}", "--threads", str(min(share, needs[job.name].get("threads", 1)))]
     if options.dry_run:
         print("\n".join(shlex.join(job.command()) for job in todo))
         return 0
     freeze(todo, sources, log_dir)
-    if options.slurm:
-        return slurm.submit(todo, options)
+    if not options.slurm:
+        states = run_here(todo, workers, visible_gpus() if options.gpus is None else options.gpus, log_dir)
+        return summarise(jobs, dict.fromkeys(finished, "finished") | states, log_dir)
 
-    states = run_here(todo, workers, visible_gpus() if options.gpus is None else options.gpus, log_dir)
-    counts = Counter(states.values()) + Counter(finished=len(jobs) - len(todo))
-    print(", ".join(f"{count} {state}" for state, count in counts.items()))
-    for job in todo:
-        if states[job.name] == "failed":
-            status = job.status(log_dir)
-            print(f"failed with exit {status['code']}: {shlex.join([job.script, *job.flags])}")
-            print(f"    {status['last_line']}\n    log: {job.log(log_dir)}")
-    if counts["paused"] or counts["not started"]:
-        print("Run the same command to go on.")
-    return 1 if counts["failed"] else PAUSED if counts["paused"] or counts["not started"] else 0
+    code = slurm.submit(todo, options)
+    if {"--wait", "-W"} & set(options.sbatch):
+        summarise(jobs, recorded_states(jobs, dry_runs.finished(jobs, log_dir), log_dir), log_dir)
+    elif not code:
+        print("The same command with --summary shows the scores and failures so far.", file=sys.stderr)
+        print(f"For tables and figures: {report_command(log_dir)}", file=sys.stderr)
+    return code
 
 
 def main() -> int:
     try:
         return sweep(*parse_arguments(sys.argv[1:]))
-    except (SweepError, OSError) as error:
+    except (BadInput, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except UnicodeEncodeError as error:

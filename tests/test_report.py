@@ -5,16 +5,20 @@ import json
 import shutil
 
 import aggregate
+import methods
 import numpy as np
+import publish
 import pytest
 import report
 import run_folders
+from harness import ROOT
 from tables import Table
 
 TAG = "charts/episodic_return"
+PONG = "PongNoFrameskip-v4"
 
 
-def make_run(root, env="PongNoFrameskip-v4", seed=1, digest="a", score=0.0, steps=1000, source="text", **config):
+def make_run(root, env=PONG, seed=1, digest="a", score=0.0, steps=1000, source="text", **config):
     folder = root / f"{env.replace('/', '-')}__x__{seed}__{digest * 10}"
     folder.mkdir(parents=True)
     (folder / "script.py").write_text(source)
@@ -24,6 +28,23 @@ def make_run(root, env="PongNoFrameskip-v4", seed=1, digest="a", score=0.0, step
     points = "".join(f"{step},{step / 100},{TAG},{score}\n" for step in range(1, steps + 1))
     (folder / "metrics.csv").write_text("step,seconds,tag,value\n" + points)
     return folder
+
+
+def make_new_run(root, origin="s", start="", cut=0, **options):
+    """A folder with origin.json."""
+    folder = make_run(root, steps=10, **options)
+    (folder / "origin.json").write_text(json.dumps({"source": origin * 64, "start": start, "parent": None, "id": "7"}))
+    result = json.loads((folder / "result.json").read_text())
+    (folder / "result.json").write_text(json.dumps(result | {"cut_episodes": cut}))
+    return folder
+
+
+def pooled(root):
+    """Each method's label and seeds by environment, and the states of the runs left out."""
+    runs, left_out = run_folders.find_runs([root], [TAG])
+    found, duplicates = methods.pool(runs)
+    seeds = {m.label: {env: [run.result["seed"] for run in runs] for env, runs in m.runs.items()} for m in found}
+    return seeds, sorted(each.state for each in left_out + duplicates)
 
 
 def table(out, name):
@@ -101,3 +122,101 @@ def test_text_stays_text(tmp_path):
     assert r"=SUM(A1) \$x\_1\$ 5\% \texttt{\char34}a" in (tmp_path / "results.tex").read_text()
     assert r'\$x_1\$ 5% "a",b\|c' in (tmp_path / "report.md").read_text()
     assert r"{[}\textbackslash{}x{]} & $-$1.50 \\" in Table(["a", "b"], [["[\\x]", -1.5]]).latex()
+
+
+def test_a_comment_does_not_split_a_method_but_a_module_or_a_start_does(tmp_path):
+    make_new_run(tmp_path, seed=1, source="a = 1")
+    make_new_run(tmp_path, seed=2, source="a = 1  # why", keep_checkpoint=True, wandb_entity="lab", async_envs=True)
+    make_new_run(tmp_path, seed=3, digest="b", origin="t", source="a = 1")
+    make_new_run(tmp_path, seed=4, digest="c", start="weights", source="a = 1", init_from="here.pt")
+    make_new_run(tmp_path, env="B-v0", seed=5, digest="d", start="weights", source="a = 1", init_from="moved.pt")
+    make_run(tmp_path, seed=6, digest="e", source="a = 1", steps=10)  # of the first release
+    found, left_out = pooled(tmp_path)
+    expected = [{PONG: [1, 2]}, {PONG: [3]}, {"B-v0": [5], PONG: [4]}, {PONG: [6]}]
+    assert (sorted(found.values(), key=lambda each: each[PONG]), left_out) == (expected, [])
+
+
+def test_a_method_spans_built_in_ids_and_the_users_own(tmp_path):
+    make_new_run(tmp_path, source="a = 1")
+    make_new_run(tmp_path, env="mine:A-v0", digest="b", origin="t", source="a = 1  # why")
+    assert pooled(tmp_path)[0] == {"x": {PONG: [1], "mine:A-v0": [1]}}
+    make_new_run(tmp_path, env="mine:A-v0", seed=2, digest="c", origin="u", source="a = 1")  # its reward was changed
+    assert list(pooled(tmp_path)[0].values()) == [{PONG: [1]}, {"mine:A-v0": [1]}, {"mine:A-v0": [2]}]
+
+
+def test_an_edited_helper_module_splits_a_method_across_environments(tmp_path):
+    make_new_run(tmp_path, source="import helper")
+    make_new_run(tmp_path, env="B-v0", digest="b", origin="t", source="import helper")
+    assert len(pooled(tmp_path)[0]) == 2
+
+
+def test_renamed_folders_are_pooled(tmp_path):
+    make_new_run(tmp_path, seed=1)
+    make_new_run(tmp_path, seed=2).rename(tmp_path / "my best run")
+    shutil.copytree(tmp_path / "my best run", tmp_path / "a copy")
+    make_new_run(tmp_path, seed=3, digest="b", rate=2).rename(tmp_path / "alone")
+    assert pooled(tmp_path) == ({"x rate=1": {PONG: [1, 2]}, "x rate=2": {PONG: [3]}}, ["duplicate"])
+
+
+def test_two_names_for_one_hash_are_both_kept(tmp_path):
+    for name, seed in (("laptop", 1), ("cluster", 1), ("cluster", 2)):
+        make_run(tmp_path / "runs" / name, seed=seed, steps=10, exp_name=name)
+    report.report([tmp_path / "runs"], tmp_path, [TAG])
+    assert [(row["Method"], row["Seeds"]) for row in table(tmp_path, "results")] == [("cluster", "2"), ("laptop", "1")]
+    assert [row["Name"] for row in table(tmp_path, "runs")] == ["cluster", "cluster", "laptop"]
+
+
+def test_links_are_followed_once(tmp_path):
+    runs = tmp_path / "runs"
+    (runs / "again").symlink_to(make_run(runs, seed=1, steps=10))
+    (runs / "best").symlink_to(make_run(tmp_path / "one", seed=2, steps=10))
+    (runs / "scratch").symlink_to(make_run(tmp_path / "many", seed=3, steps=10).parent)
+    make_run(tmp_path / "unrelated", seed=4, steps=10)
+    for name, target in (("loop", runs), ("up", tmp_path), ("unmounted", tmp_path / "gone")):
+        (runs / name).symlink_to(target)
+    assert pooled(runs) == ({"x": {PONG: [1, 2, 3]}}, ["unreadable"])
+
+
+@pytest.mark.parametrize(
+    ("numbers", "texts"),
+    [
+        ([-0.0031, -0.0004], ["-0.0031", "-0.00040"]),
+        ([3.1e-7, -0.0, 1234.5], ["3.1e-07", "0.00", "1,234"]),
+        ([0.9991, 0.9994], ["0.9991", "0.9994"]),
+        ([5000.2, 5000.4], ["5,000.2", "5,000.4"]),
+        ([0.1 + 0.2, 0.3], ["0.30", "0.30"]),
+    ],
+)
+def test_numbers_keep_the_digits_that_matter(numbers, texts):
+    assert [row[0] for row in Table(["a"], [[number] for number in numbers]).texts()[1:]] == texts
+
+
+def test_scores_of_cut_episodes_are_marked(tmp_path):
+    for env in (PONG, "ALE/Breakout-v5"):
+        make_new_run(tmp_path / "runs", env=env, score=3.0, cut=4 * (env == PONG))
+    report.report([tmp_path / "runs"], tmp_path, [TAG])
+    assert [(row["Return"], row["Cut episodes"]) for row in table(tmp_path, "results")] == [("3.0", ""), ("3.0", "4")]
+    assert "| 3.00† |" in (text := (tmp_path / "report.md").read_text()) and "raise --eval-max-steps" in text
+    assert (tmp_path / "results.tex").read_text().count(r"3.00$^\dagger$") == 1
+    assert all("-{}-eval-max-steps" in (tmp_path / f"{name}.tex").read_text() for name in ("runs", "atari_iqm"))
+
+
+def test_a_nan_in_a_curve_loses_only_that_point(tmp_path):
+    (tmp_path / "metrics.csv").write_text('step,seconds,tag,value\r\n1,1,"a,#b",nan\r\n2,3,"a,#b",5\r\n3,4,c,inf\r\n')
+    curves = run_folders.read_curves(tmp_path / "metrics.csv")
+    assert {tag: points.tolist() for tag, points in curves.items()} == {"a,#b": [[2, 3, 5]]}
+
+
+def test_published_runs_keep_their_origin_and_no_paths(tmp_path, monkeypatch):
+    stored = next(ROOT.glob("tests/fixtures/format1/*__ppo_lunarlander__*"))
+    folder = shutil.copytree(stored, tmp_path / "runs" / stored.name)
+    shutil.copy(ROOT / "algos" / "ppo_lunarlander.py", folder / "script.py")
+    config = run_folders.read_json(folder / "config.json") | {"init_from": str(tmp_path / "model.pt")}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "origin.json").write_text(json.dumps({"source": "ab" * 32, "start": "cd", "parent": str(tmp_path)}))
+    monkeypatch.setattr(publish, "ROOT", tmp_path)
+    monkeypatch.setattr(publish, "git", lambda *_: "1234567")
+    out = publish.publish(folder)
+    before, after = (run_folders.read_run(each, [TAG]) for each in (folder, out))
+    assert methods.content(after) == methods.content(before) and (after.source, bool(after.start)) == ("ab" * 5, True)
+    assert not any(str(tmp_path) in path.read_text() for path in out.iterdir())

@@ -15,9 +15,13 @@ import jobs
 import psutil
 import pytest
 import slurm
+import torch
 from harness import ROOT, Script, curves, same_weights
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+needs_slurm = pytest.mark.skipif(
+    "ONEFILE_RL_TEST_SLURM_CONF" not in os.environ, reason="no test Slurm is running: .ci/run starts one"
+)
 NASTY = '=it\'s "$HOME" 100%_ `x`; é'
 
 
@@ -45,7 +49,7 @@ def home(tmp_path):
 
 
 def results(folder):
-    return [json.loads(path.read_text()) for path in sorted(folder.glob("runs/*/result.json"))]
+    return [json.loads(path.read_text())["flags"] for path in sorted(folder.glob("runs/*/result.json"))]
 
 
 def test_suite_as_people_save_it(home):
@@ -65,7 +69,7 @@ rate = [1e-3, -1e-4]
     dry = sweep(home / "my suite.toml", "--dry-run", "--log-dir", home / "runs", cwd=home.parent)
     assert (dry.returncode, len(dry.stdout.splitlines()), (home / "runs").exists()) == (0, 8, False), dry.stderr
     assert "1 at once need about 2.6 GB of memory" in dry.stderr
-    subprocess.run(dry.stdout.splitlines()[0], shell=True, check=True)
+    subprocess.run(dry.stdout.splitlines()[0], shell=True, check=True, cwd=home)
     expected = {"exp_name": NASTY, "steps": "1000000", "sizes": ["64", "64"], "env_kwargs": '{"wind": true}'}
     assert (expected | {"loud": False}).items() <= results(home)[0].items()
 
@@ -87,6 +91,7 @@ rate = [1e-3, -1e-4]
         ('scripts = ["stand_in.py"]\nseeds = [1.5]', "whole"),
         ('scripts = ["stand_in.py"]\nseeds = [1, 2]\nflags = { seed = 3 }', "keep one"),
         ('scripts = ["stand_in.py"]\nflags = { log_dir = "x" }', "--log-dir"),
+        ('scripts = ["stand_in.py"]\ngrid = { env_kwargs = ["a"], env-kwargs = ["b"] }', "two grids"),
         ('scripts = ["ppo"]', "ppo_lunarlander"),
         ("scripts = [", "suite.toml"),
     ],
@@ -191,16 +196,21 @@ def test_slurm_times():
     assert [slurm.seconds(form) for form in forms] == [5400, 90, 7205, 93600, 93780, 86409]
 
 
-def test_requeueing_stops_after_two_restarts_without_progress(home):
+def fake_slurm(home):
+    """The environment of task 0, with commands that only note how they were called."""
     (home / "scontrol").write_text('#!/bin/sh\necho "$@" >> requeued\n')
     (home / "sbatch").write_text('#!/bin/sh\nprintf "%s\\n" "$@" > submitted\n')
     for name in ("scontrol", "sbatch"):
         (home / name).chmod(0o755)
-    environment = os.environ | {
+    return os.environ | {
         "PATH": f"{home}:{os.environ['PATH']}",
         "SLURM_ARRAY_JOB_ID": "7",
         "SLURM_ARRAY_TASK_ID": "0",
     }
+
+
+def test_requeueing_stops_after_two_restarts_without_progress(home):
+    environment = fake_slurm(home)
     words = ["--scripts", "stand_in.py", "--slurm", "--partition", "p", "--time", "1-0", "--gpus-per-run", 1]
     assert (
         sweep(*words, "--sbatch=--mem=9G", "--", "--wait-for", "never", cwd=home, environment=environment).returncode
@@ -218,9 +228,7 @@ def test_requeueing_stops_after_two_restarts_without_progress(home):
     assert codes == [75, 75, 1] and (home / "requeued").read_text() == "requeue 7_0\n" * 2
 
 
-@pytest.mark.skipif(
-    "ONEFILE_RL_TEST_SLURM_CONF" not in os.environ, reason="no test Slurm is running: .ci/run starts one"
-)
+@needs_slurm
 def test_run_longer_than_its_slurm_time_limit(home, tmp_path):
     script, block = real_block("ppo_lunarlander", tmp_path, exp_name=NASTY, total_timesteps=2560)
     (home / "suite.toml").write_text("seeds = [1]\nflags = { gamma = 0.9 }\n" + block)
@@ -233,3 +241,42 @@ def test_run_longer_than_its_slurm_time_limit(home, tmp_path):
     (log,) = home.glob("runs/sweep/*.log")
     assert "paused at step" in log.read_text() and shlex.quote(NASTY) in log.read_text()
     assert same_weights(unbroken, home / "runs" / unbroken.name)
+
+
+def test_slurm_task_whose_run_is_held_does_not_succeed(home):
+    environment, words = fake_slurm(home), ["--scripts", "stand_in.py"]
+    assert sweep(*words, cwd=home).returncode == 0
+    (result,) = home.glob("runs/*/result.json")
+    result.unlink()
+    assert sweep(*words, "--slurm", cwd=home, environment=environment).returncode == 0
+    batch = (home / "submitted").read_text().splitlines()[-1]
+    with filelock.FileLock(result.with_name(".lock")):
+        task = subprocess.run(["sh", batch], cwd=home, env=environment, capture_output=True, text=True)
+    assert (task.returncode, "another process holds" in task.stderr) == (73, True)
+    waiting = sweep(*words, "--summary", cwd=home)
+    assert (waiting.returncode, waiting.stdout, result.exists()) == (75, "1 unfinished\n", False)
+
+
+def refused_on_slurm(home, *words):
+    """What the sweep, the run's log and the report say of a job that the script refuses on its node."""
+    environment = ENVIRONMENT | {"SLURM_CONF": os.environ["ONEFILE_RL_TEST_SLURM_CONF"]}
+    ended = sweep("--slurm", "--no-check", "--sbatch=--wait", *words, cwd=home, environment=environment)
+    assert (ended.returncode, "failed with exit 2" in ended.stdout) == (1, True), ended.stdout + ended.stderr
+    assert not list(home.glob("runs/*/config.json"))
+    subprocess.run([sys.executable, ROOT / "benchmark" / "report.py", "runs"], cwd=home, capture_output=True)
+    (log,) = home.glob("runs/sweep/*.log")
+    return ended.stdout, log.read_text(), (home / "report" / "left_out.csv").read_text()
+
+
+@needs_slurm
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the job would find a real GPU")
+def test_slurm_job_that_finds_no_gpu_fails_at_once(home):
+    words = ["--scripts", "ppo_lunarlander", "--gpus-per-run", 1, "--", "--total-timesteps", 1, "--no-compile"]
+    assert all("cannot use --device cuda" in text for text in refused_on_slurm(home, *words))
+
+
+@needs_slurm
+def test_slurm_job_with_too_little_memory_fails_at_once(home):
+    flags = ["--buffer-size", 200_000, "--total-timesteps", 8, "--eval-episodes", 1, "--eval-max-steps", 1]
+    words = ["--scripts", "ddqn_atari", "--sbatch=--mem=900M", "--", *flags, "--no-compile"]  # a replay of 1.4 GB
+    assert all("GB of memory" in text for text in refused_on_slurm(home, *words))

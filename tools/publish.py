@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "benchmark"))
 
 from jobs import as_flags  # noqa: E402
-from run_folders import read_curves, read_json, source_id  # noqa: E402
+from run_folders import STARTS, read_curves, read_json, read_origin, source_id  # noqa: E402
 
 
 def git(*words: str) -> str:
@@ -31,14 +31,17 @@ def publish(folder: Path) -> Path:
         raise SystemExit(f"{folder} ran a script that was never committed")
 
     module, config["log_dir"] = runpy.run_path(str(script)), "runs"
+    config |= {name: Path(config[name]).name for name in STARTS if config.get(name)}  # no paths of this machine
     defaults = module["settings"](module["PRESETS"][config["preset"]]) | {"exp_name": result["script"]}
     changes = {name: value for name, value in config.items() if value != defaults[name] or name in ("preset", "seed")}
     command = ["python", f"algos/{result['algorithm']}.py", *as_flags({"preset": config["preset"]} | changes)]
-    result |= {"command": shlex.join(command), "commit": commits[0], "source": source_id(script)}
+    origin = read_origin(folder)
+    result |= {"command": shlex.join(command), "commit": commits[0], "source": source_id(script)} | origin
 
     out = ROOT / "benchmark" / "results" / result["algorithm"] / folder.name
     out.mkdir(parents=True, exist_ok=True)
-    for name, values in (("config.json", config), ("result.json", result)):
+    files = {"config.json": config, "result.json": result} | ({"origin.json": origin} if origin else {})
+    for name, values in files.items():
         lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in values.items())
         (out / name).write_text(f"{{\n{lines}\n}}\n")
     with (out / "metrics.csv").open("w", newline="") as file:

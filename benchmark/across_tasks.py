@@ -1,0 +1,86 @@
+"""Internal: the report's sections that compare methods across tasks."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import aggregate
+import numpy as np
+import plots
+from methods import Method
+from scores import marked, notes
+from styles import Style
+from tables import Cell, Table, markdown, section
+
+MAX_PAIRED = 6  # with more methods than this, each is compared with the best alone
+
+
+def sections(methods: list[Method], styles: dict[str, Style], out: Path) -> Iterator[str]:
+    yield from compare(methods, styles, "atari", "Human-normalised score", out)
+    yield from compare(methods, styles, "success", "Success rate", out)
+    if any(task_scores(method, "atari") for method in methods):
+        yield "Random and human Atari scores are those that DeepMind's dqn_zoo lists."
+
+
+def task_scores(method: Method, kind: str) -> dict[str, np.ndarray]:
+    """By environment, each run's score on a scale that tasks share."""
+    scores = {}
+    for env, runs in method.runs.items():
+        if kind == "atari":
+            values = [aggregate.human_normalised(env, run.result["return_mean"]) for run in runs]
+        else:
+            values = [run.result.get("success_rate") for run in runs]
+        if None not in values:
+            scores[env] = np.array(values, float)
+    return scores
+
+
+def compare(methods: list[Method], styles: dict[str, Style], kind: str, scale: str, out: Path) -> Iterator[str]:
+    """For each set of tasks that some method ran, compare all methods that ran the whole of it."""
+    found = {method.label: task_scores(method, kind) for method in methods}
+    by_label = {method.label: method for method in methods}
+    legends = {method.label: method.legend for method in methods}
+    sets = {tuple(sorted(scores)) for scores in found.values() if len(scores) > 1}
+    for number, tasks in enumerate(sorted(sets, key=lambda tasks: (-len(tasks), tasks)), start=1):
+        name = kind if number == 1 else f"{kind}{number}"
+        scores = {label: [own[task] for task in tasks] for label, own in found.items() if set(tasks) <= set(own)}
+        iqms = {label: aggregate.interval(aggregate.iqm, own) for label, own in scores.items()}
+        rows: list[list[Cell]] = []
+        for label, own in scores.items():
+            runs = [run for task in tasks for run in by_label[label].runs[task]]
+            iqm, low, high = iqms[label].tolist()
+            others = [marked(float(statistic(own)), runs) for statistic in (aggregate.median, aggregate.mean)]
+            rows.append([label, len(runs), marked(iqm, runs), low, high, *others])
+        note = f"Tasks: {markdown(', '.join(tasks))}. Intervals are 95%, by a bootstrap of seeds within each task."
+        if any(len(task) == 1 for own in scores.values() for task in own):
+            note += " A task with one seed adds nothing to an interval, so these are too narrow."
+        if any(len(set(map(len, own))) > 1 for own in scores.values()):
+            note += " Tasks with more seeds weigh more in the IQM."
+        table = Table(
+            ["Method", "Runs", "IQM", "Low", "High", "Median", "Mean"], rows, notes([by_label[x] for x in scores])
+        )
+        yield section(f"## {scale} across {len(tasks)} tasks", note, table, out / f"{name}_iqm")
+        bars = [(legends[label], styles[legends[label]], iqm) for label, iqm in iqms.items()]
+        plots.intervals(bars, f"{scale}: interquartile mean", out / f"{name}_iqm")
+
+        everything = np.concatenate([task for own in scores.values() for task in own])
+        thresholds = np.linspace(min(0, everything.min()), max(1, np.percentile(everything, 95)), 101)
+        statistic = partial(aggregate.profile, thresholds=thresholds)
+        profiles = [plots.Line(legends[x], thresholds, aggregate.interval(statistic, own)) for x, own in scores.items()]
+        legend, layout = {legends[x]: styles[legends[x]] for x in scores}, plots.Layout(scale, "Share of runs above")
+        plots.lines([plots.Panel("Performance profile", profiles, {})], legend, layout, out / f"{name}_profile")
+        yield f"![IQM]({name}_iqm.png) ![performance profile]({name}_profile.png)"
+
+        ranked = sorted(scores, key=lambda label: -iqms[label][0])
+        pairs = list(itertools.combinations(ranked, 2))[: None if len(ranked) <= MAX_PAIRED else len(ranked) - 1]
+        if pairs:
+            chances = {(x, y): aggregate.interval(aggregate.improvement, scores[x], scores[y]) for x, y in pairs}
+            table = Table(["X", "Y", "P(X > Y)", "Low", "High"], [[*pair, *chances[pair].tolist()] for pair in pairs])
+            note = "The chance that a run of X beats a run of Y on a task drawn at random."
+            yield section("### Probability of improvement", note, table, out / f"{name}_improvement")
+            bars = [
+                (f"{legends[x]}  >  {legends[y]}", styles[legends[x]], chance) for (x, y), chance in chances.items()
+            ]
+            plots.intervals(bars, "Probability of improvement", out / f"{name}_improvement", mark=0.5)
+            yield f"![probability of improvement]({name}_improvement.png)"
