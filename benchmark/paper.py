@@ -21,6 +21,12 @@ def check_limits(limits: list[float]) -> list[float]:
     return limits
 
 
+def check_label(label: str) -> str:
+    if not label.strip():
+        raise ValueError("a label cannot be empty")
+    return label
+
+
 def check_file(name: str) -> str:
     if not re.fullmatch(r"\w[\w -]{0,99}", name):
         raise ValueError(f"give a name of letters, digits, _ and -, with no folder or extension, not {name!r}")
@@ -46,7 +52,7 @@ T = TypeVar("T")
 Several = Annotated[list[T], BeforeValidator(lambda x: x if isinstance(x, list) else [x]), Field(min_length=1)]
 ByEnv = Annotated[dict[str, T], BeforeValidator(lambda x: x if isinstance(x, dict) else {"*": x})]
 Limits = Annotated[list[FiniteFloat], AfterValidator(check_limits)]
-Label = Annotated[str, Field(pattern=r"\S")]
+Label = Annotated[str, AfterValidator(check_label)]
 
 
 class Section(pydantic.BaseModel):

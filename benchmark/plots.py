@@ -59,8 +59,8 @@ def save(figure: Figure, stem: Path) -> None:
     figure.savefig(f"{stem}.pdf", metadata={"CreationDate": None})
 
 
-def pen(look: Style) -> dict[str, Any]:
-    marks = {"marker": look.marker, "markersize": 4.5, "markeredgecolor": "white", "markeredgewidth": 0.4}
+def pen(look: Style, marker_size: float) -> dict[str, Any]:
+    marks = {"marker": look.marker, "markersize": marker_size, "markeredgecolor": "white", "markeredgewidth": 0.4}
     return {"color": look.colour, "linestyle": look.dashes, "linewidth": 1.1, **marks}
 
 
@@ -113,11 +113,11 @@ def lines(panels: list[Panel], styles: dict[str, Style], layout: Layout, stem: P
     figure = new_figure(width, 0.2 + rows * (layout.panel_height or min(1.9, 0.78 * panel_width)))
 
     drawn = {line.label for panel in panels for line in panel.lines}
-    pens = {label: pen(look) for label, look in styles.items() if label in drawn}
+    pens = {label: pen(look, 4.5 if panel_width > 1.3 else 3.5) for label, look in styles.items() if label in drawn}
     for index, label in enumerate(dict.fromkeys(label for panel in panels for label in panel.levels)):
         pens[label] = {"color": "0.35", "linewidth": 0.8, "linestyle": LEVEL_DASHES[index % len(LEVEL_DASHES)]}
     grid = figure.add_gridspec(rows, columns)
-    title_size = min(8, max(6, 105 * panel_width / max(1, *(len(panel.title) for panel in panels))))
+    title_size = min(8, max(6, 95 * panel_width / max(1, *(len(panel.title) for panel in panels))))
     for index, panel in enumerate(panels):
         axes = figure.add_subplot(grid[divmod(index, columns)])
         axes.set_title(textwrap.fill(panel.title, int(115 * panel_width / title_size)), size=title_size, pad=3, y=1)

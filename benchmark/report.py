@@ -43,16 +43,17 @@ def default_figures(tags: list[str]) -> list[Figure]:
     ]
 
 
-def check_tag(output: Output, methods: list[Method]) -> None:
+def missing_tag(output: Output, methods: list[Method]) -> str | None:
     methods, _ = chosen(output, methods)
-    if not any(output.tag in run.curves for method in methods for run in method.every_run):
-        logged = {tag for method in methods for tag in read_curves(method.example.folder / "metrics.csv")}
-        raise BadInput(f"no run has the tag {output.tag!r}; {nearest(output.tag, logged)}")
+    if any(output.tag in run.curves for method in methods for run in method.every_run):
+        return None
+    logged = {tag for method in methods for tag in read_curves(method.example.folder / "metrics.csv")}
+    return f"no run has the tag {output.tag!r}; {nearest(output.tag, logged)}"
 
 
 def score_table(wanted: ScoreTable, methods: list[Method], paper: Paper) -> Table:
-    if wanted.reach:
-        check_tag(wanted, methods)
+    if wanted.reach and (problem := missing_tag(wanted, methods)):
+        raise BadInput(problem)
     methods, envs = chosen(wanted, methods)
     table = scores.reach_table(methods, envs, by_env(wanted.reach, envs), wanted.tag, wanted.smooth)
     for row in table.rows:
@@ -84,12 +85,14 @@ def write_methods(methods: list[Method], paper: Paper, tags: list[str], reach: f
         if env not in envs:
             raise BadInput(f"env_labels: no method has runs on {env!r}; {nearest(env, envs)}")
     standard = not paper.figures and not paper.tables
-    figures, tables = [], {}
+    figures, tables, warnings = [], {}, []
     for figure in default_figures(tags) if standard else paper.figures:
         with within(f"figure {figure.file!r}"):
-            if not standard or figure.tag != RETURN:  # A short run may have ended no episode.
-                check_tag(figure, methods)
+            problem = missing_tag(figure, methods)
+            if problem and not standard:
+                raise BadInput(problem)
             figures.append(learning_curves.compute(figure, methods, paper))
+            warnings += [problem] if problem else figures[-1].notes
     reaching = [] if reach is None else [ScoreTable(file="reach", tag=tags[0], reach={"*": reach})]
     for wanted in paper.tables + reaching:
         with within(f"table {wanted.file!r}"):
@@ -119,7 +122,7 @@ def write_methods(methods: list[Method], paper: Paper, tags: list[str], reach: f
     listing = section("## Runs", "Every run that was pooled.", brief, out / "runs")
     runs.write_csv(out / "runs.csv")
     print(results.without_empty_columns().markdown())
-    for note in dict.fromkeys(note for curves in figures if curves.panels for note in curves.notes):
+    for note in dict.fromkeys(warnings):
         print(f"warning: {note}", file=sys.stderr)
     return [*parts, listing if standard else "[runs.csv](runs.csv) lists every run."]
 

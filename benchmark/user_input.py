@@ -16,12 +16,15 @@ class BadInput(ValueError):
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return tomllib.loads(re.sub("\r\n?", "\n", text))
+        text = re.sub("\r\n?", "\n", data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(text)
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8: save it again with that encoding") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
+    except OSError as error:
         raise BadInput(f"cannot read {path}: {error}") from None
+    except tomllib.TOMLDecodeError as error:  # Quoting the line shows up a pasted no-break space.
+        lines = [text.split("\n")[int(number) - 1] for number in re.findall(r"at line (\d+)", str(error))]
+        raise BadInput(": ".join([f"cannot read {path}", str(error), *map(repr, lines)])) from None
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -147,12 +147,19 @@ def test_file_as_windows_saves_it(run, drawn, tmp_path, encoding):
         ("[[tables]]", '[[tables]]\ncolumns = ["Never"]', "need `reach`"),
         ('runs = "runs"', "", "give the folder"),
         ('runs = "runs"', 'runs = "nowhere"', "no such file or folder"),
-        ('runs = "runs"', "runs = ", "line 1"),
+        ('runs = "runs"', 'runs =\xa0"runs"', r"line 1, column 7): 'runs =\xa0"),
+        ('"Ours"', '" "', "methods 1 label: a label cannot be empty"),
     ],
 )
 def test_mistakes_are_named_and_nothing_is_written(run, tmp_path, old, new, cause):
     code, printed = run(PAPER.replace(old, new))
     assert (code, (tmp_path / "out").exists()) == (2, False) and cause in printed.err
+
+
+def test_a_tag_on_the_command_line_that_no_run_has_is_a_warning(run, drawn, tmp_path):
+    code, printed = run("", str(tmp_path / "runs"), "--tags", "charts/return", TAG)
+    assert code == 0 and f"no run has the tag 'charts/return'; nearest: '{TAG}'" in printed.err
+    assert sorted(drawn) == ["episodic_return_by_steps", "episodic_return_by_time"]
 
 
 def test_old_and_new_runs_declared_one_method(run, drawn, tmp_path):
