@@ -68,7 +68,9 @@ def pool(runs: list[Run], by_name: bool = True) -> tuple[list[Method], list[Left
         return run.name if by_name else ""
 
     def identity(run: Run) -> Hashable:
-        return name(run), run.env, run.hash or content(run), (run.source, run.start) if run.has_origin else None
+        if run.start or not run.hash:  # A hash may also cover where the file to start from lay.
+            return name(run), content(run)
+        return name(run), run.env, run.hash, run.source if run.has_origin else None
 
     def kind(group: list[Run]) -> Hashable:
         run = group[0]
@@ -143,14 +145,12 @@ def label(methods: list[Method]) -> None:
                 method.label = " ".join([run.name, *(f"preset={each}" for each in preset), *settings])
                 words = [*preset, *(in_words(key, run.learned.get(key)) for key in few_keys)]
                 method.legend = ", ".join(words if words and len(names) == 1 else [run.name, *words])
-    for twins in (part for part in split(methods, lambda method: method.label) if len(part) > 1):
-        for keys in (["source"], ["start"], ["source", "start"], ["hash"]):
-            marks = [{key: getattr(method.example, key) or "none" for key in keys} for method in twins]
-            if len(split(marks, show)) == len(twins):
-                break
-        for method, mark in zip(twins, marks, strict=True):
-            method.label += "".join(f" {key}={value}" for key, value in mark.items())
-            method.legend += "".join(f", {key} {value[:4]}" for key, value in mark.items())
+    for key in ("source", "start", "hash"):
+        for twins in split(methods, lambda method: method.label):
+            values = [getattr(method.example, key) or "none" for method in twins]
+            for method, value in zip(twins, values, strict=True) if len(set(values)) > 1 else []:
+                method.label += f" {key}={value}"
+                method.legend += f", {key} {value[:4]}"
     alike = [twins for met in meetings(methods) for twins in split(met, lambda method: method.legend) if len(twins) > 1]
     for method in (method for twins in alike for method in twins):
         method.legend = method.label

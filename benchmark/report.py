@@ -100,10 +100,10 @@ def write_methods(methods: list[Method], paper: Paper, tags: list[str], reach: f
 
     out.mkdir(parents=True, exist_ok=True)
     together = [methods] if standard or paper.across_tasks else [curves.methods for curves in figures]
-    styles, results = assign_styles(methods, together, paper.methods), scores.results_table(methods)
+    styles = assign_styles(methods, together, paper.methods)
     parts = [" ".join([SCORES, CURVES, *[REACH] * any(wanted.reach for wanted in paper.tables + reaching)])]
     if standard:
-        parts += [section("## Results", "", results, out / "results")]
+        parts += [section("## Results", "", scores.results_table(methods), out / "results")]
         parts += [section("## Reaching the goal", "", table, out / file) for file, table in tables.items()]
         parts += ["## Curves", *(part for curves in figures for part in figure_parts(curves, styles, out))]
     outputs: list[Output] = [*paper.figures, *paper.tables]
@@ -121,7 +121,6 @@ def write_methods(methods: list[Method], paper: Paper, tags: list[str], reach: f
     brief = runs.only(column for column in runs.columns if column not in ("Source", "Start", "Folder"))
     listing = section("## Runs", "Every run that was pooled.", brief, out / "runs")
     runs.write_csv(out / "runs.csv")
-    print(results.without_empty_columns().markdown())
     for note in dict.fromkeys(warnings):
         print(f"warning: {note}", file=sys.stderr)
     return [*parts, listing if standard else "[runs.csv](runs.csv) lists every run."]
@@ -157,6 +156,8 @@ def report(
     out.mkdir(parents=True, exist_ok=True)
     parts += write_left_out(left_out + duplicates, out)
     (out / "report.md").write_text("\n\n".join(part.rstrip() for part in parts if part) + "\n", encoding="utf-8")
+    if methods:
+        print(scores.results_table(methods).without_empty_columns().markdown())
     print(f"Wrote {out / 'report.md'}")
     return 0 if methods else 1
 

@@ -130,9 +130,11 @@ def test_a_comment_does_not_split_a_method_but_a_module_or_a_start_does(tmp_path
     make_new_run(tmp_path, seed=3, digest="b", origin="t", source="a = 1")
     make_new_run(tmp_path, seed=4, digest="c", start="weights", source="a = 1", init_from="here.pt")
     make_new_run(tmp_path, env="B-v0", seed=5, digest="d", start="weights", source="a = 1", init_from="moved.pt")
+    make_new_run(tmp_path, seed=7, digest="f", start="weights", source="a = 1", init_from="a copy.pt")
     make_run(tmp_path, seed=6, digest="e", source="a = 1", steps=10)  # of the first release
     found, left_out = pooled(tmp_path)
-    expected = [{PONG: [1, 2]}, {PONG: [3]}, {"B-v0": [5], PONG: [4]}, {PONG: [6]}]
+    expected = [{PONG: [1, 2]}, {PONG: [3]}, {"B-v0": [5], PONG: [4, 7]}, {PONG: [6]}]
+    assert {"x source=tttttttttt", "x source=ssssssssss start=none"} < set(found)
     assert (sorted(found.values(), key=lambda each: each[PONG]), left_out) == (expected, [])
 
 
