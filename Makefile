@@ -21,8 +21,8 @@ check: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 results: install
-	$(BIN)/python benchmark/report.py benchmark/results --out report
-	rm -rf docs/results && mkdir docs/results && cp report/report.md report/*.png docs/results
+	rm -rf build/results && $(BIN)/python benchmark/report.py benchmark/results.toml --out build/results
+	rm -rf docs/results && mkdir docs/results && cd build/results && cp report.md runs.csv *.png ../../docs/results
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON")'
