@@ -2,6 +2,8 @@
 
     python benchmark/speed.py                                  # all eight
     python benchmark/speed.py ppo_lunarlander --repeats 3
+    python benchmark/speed.py --device cuda -- --compile        # flags after -- go to our scripts
+    python benchmark/speed.py --against 06c7a27                 # the peer is the same script at that commit
 
 Every measurement is a process of its own, and ours and the peer's take turns. The limit is what this machine could do
 with no overhead at all: the environment alone, plus the networks' arithmetic at its best float32 matrix rate.
@@ -43,12 +45,13 @@ def run(command: list[str], cache: str) -> tuple[str, float, float]:
         )
 
 
-def time_ours(name: str, case: Case, threads: int) -> tuple[float, float]:
+def time_ours(script: Path, case: Case, options: argparse.Namespace, extra: list[str]) -> tuple[float, float]:
     """Steps a second, and peak memory. The compiler's cache starts empty."""
     settings = case.settings | {"total_timesteps": case.steps, "log_every": case.warm_up or case.steps}
-    settings |= {"threads": threads, "device": "cpu", "eval_every": 0, "eval_episodes": 1, "eval_max_steps": 1}
+    settings |= {"threads": options.threads, "device": options.device}
+    settings |= {"eval_every": 0, "eval_episodes": 1, "eval_max_steps": 1}
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, str(ALGOS / f"{name}.py"), *as_flags(settings), "--log-dir", f"{folder}/runs"]
+        command = [sys.executable, str(script), *as_flags(settings), *extra, "--log-dir", f"{folder}/runs"]
         line, seconds, memory = run(command, f"{folder}/cache")
         if not case.warm_up:
             return json.loads(line)["steps"] / seconds, memory
@@ -57,25 +60,38 @@ def time_ours(name: str, case: Case, threads: int) -> tuple[float, float]:
         return (last[0] - first[0]) / (last[1] - first[1]), memory
 
 
-def time_worker(name: str, role: str, threads: int) -> tuple[float, float]:
+def time_worker(name: str, role: str, options: argparse.Namespace) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as cache:
-        line, seconds, memory = run([sys.executable, str(WORKER), name, role, str(threads)], cache)
+        command = [sys.executable, str(WORKER), name, role, str(options.threads), options.device]
+        line, seconds, memory = run(command, cache)
     whole_run = role == "peer" and not CASES[name].warm_up
     return CASES[name].steps / seconds if whole_run else float(line), memory
 
 
-def measure(name: str, threads: int, repeats: int) -> list[Cell]:
+def time_commit(name: str, options: argparse.Namespace, extra: list[str]) -> tuple[float, float]:
+    shown = subprocess.run(["git", "show", f"{options.against}:algos/{name}.py"], cwd=ALGOS, capture_output=True)
+    if shown.returncode:
+        raise RuntimeError(shown.stderr.decode().strip())
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder) / f"{name}.py"
+        script.write_bytes(shown.stdout)
+        return time_ours(script, CASES[name], options, extra)
+
+
+def measure(name: str, options: argparse.Namespace, extra: list[str]) -> list[Cell]:
     case, ours, peers = CASES[name], [], []
-    for _ in range(repeats):
-        ours.append(time_ours(name, case, threads))
+    peer_name = options.against or case.peer
+    for _ in range(options.repeats):
+        ours.append(time_ours(ALGOS / f"{name}.py", case, options, extra))
         try:
-            peers.append(time_worker(name, "peer", threads))
+            peers.append(time_commit(name, options, extra) if options.against else time_worker(name, "peer", options))
         except RuntimeError as error:
-            print(f"{name}: {case.peer} did not run: {error}", file=sys.stderr)
-    speed, limit = statistics.median(each[0] for each in ours), time_worker(name, "limit", threads)[0]
+            print(f"{name}: {peer_name} did not run: {error}", file=sys.stderr)
+    speed = statistics.median(each[0] for each in ours)
+    limit = None if options.against else time_worker(name, "limit", options)[0]
     peer: Any = statistics.median(each[0] for each in peers) if peers else None
     memories = [round(max(each[1] for each in runs)) if runs else None for runs in (ours, peers)]
-    return [name, case.peer, speed, peer, peer and speed / peer, limit, speed / limit, *memories]
+    return [name, peer_name, speed, peer, peer and speed / peer, limit, limit and speed / limit, *memories]
 
 
 def main() -> None:
@@ -83,12 +99,18 @@ def main() -> None:
     parser.add_argument("scripts", nargs="*", metavar="script", help=f"of {', '.join(CASES)}")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=1, help="turns for each side; the median is shown")
-    options = parser.parse_args()
+    parser.add_argument("--device", default="cpu", help="for both sides, such as cuda or mps")
+    parser.add_argument("--against", metavar="COMMIT", help="compare with our own scripts at this commit")
+    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    options, extra = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
     if set(options.scripts) - set(CASES) or min(options.threads, options.repeats) < 1:
         parser.error(f"choose scripts from {', '.join(CASES)}, and at least one thread and repeat")
     columns = ["Script", "Peer", "Steps/s", "Peer's", "Ratio", "Limit", "Share of limit", "MB", "Peer's MB"]
-    rows = [measure(name, options.threads, options.repeats) for name in options.scripts or CASES]
-    print(Table(columns, rows).markdown())
+    try:
+        rows = [measure(name, options, extra) for name in options.scripts or CASES]
+    except RuntimeError as error:
+        parser.exit(1, f"{error}\n")
+    print(Table(columns, rows).without_empty_columns().markdown())
 
 
 if __name__ == "__main__":

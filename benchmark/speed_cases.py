@@ -1,6 +1,6 @@
 """What speed.py measures: each script's settings, its peer set up to match, and the machine's limit.
 
-Run as `speed_cases.py SCRIPT peer|limit THREADS`, it prints steps a second.
+Run as `speed_cases.py SCRIPT peer|limit THREADS [DEVICE]`, it prints steps a second.
 """
 
 import runpy
@@ -44,7 +44,8 @@ def stable_baselines(name: str, script: dict[str, Any], args: Any, case: Case) -
     from stable_baselines3.common.vec_env import VecFrameStack
 
     model: Any
-    options: dict[str, Any] = {"gamma": args.gamma, "learning_rate": args.learning_rate, "device": "cpu", "seed": 1}
+    options: dict[str, Any] = {"gamma": args.gamma, "learning_rate": args.learning_rate, "seed": 1}
+    options |= {"device": args.device}
     if hasattr(args, "buffer_size"):
         options |= {key: getattr(args, key) for key in ("buffer_size", "batch_size", "learning_starts")}
         options |= {"train_freq": args.train_frequency, "gradient_steps": getattr(args, "gradient_steps", 1)}
@@ -100,6 +101,7 @@ def tianshou(name: str, script: dict[str, Any], args: Any, case: Case) -> float:
         model = discrete.FullQuantileFunction(**network)
         policy = FQFPolicy(model=model, fraction_model=proposal, action_space=env.action_space)
         algorithm = FQF(policy=policy, fraction_optim=RMSpropOptimizerFactory(lr=args.fraction_lr), **options)
+    algorithm.to(args.device)
     buffer = VectorReplayBuffer(args.buffer_size, 1)
     collector = Collector(algorithm, DummyVectorEnv([lambda: env]), buffer)
     collector.collect(n_step=args.learning_starts, random=True, reset_before_collect=True)
@@ -130,10 +132,10 @@ def limit(script: dict[str, Any], args: Any, case: Case) -> float:
     (short, few), (long, many) = arithmetic(first), arithmetic(first + span)
 
     script["tune_cpu"](wide=True)
-    matrix, best = torch.randn(1024, 1024), 0.0
+    matrix, best = torch.randn(1024, 1024, device=args.device), 0.0
     for _ in range(10):
         start = time.monotonic()
-        matrix @ matrix
+        (matrix @ matrix)[0, 0].item()  # Reading it waits for a GPU.
         best = max(best, 2 * 1024**3 / (time.monotonic() - start))
     env = script["make_env"](args)
     actions = [env.action_space.sample() for _ in range(2000)]
@@ -145,9 +147,9 @@ def limit(script: dict[str, Any], args: Any, case: Case) -> float:
     return 1 / ((time.monotonic() - start) / len(actions) + (many - few) / (long - short) / best)
 
 
-def main(name: str, role: str, threads: str) -> None:
+def main(name: str, role: str, threads: str, device: str = "cpu") -> None:
     script, case = runpy.run_path(str(ALGOS / f"{name}.py")), CASES[name]
-    args = script["validated"](case.settings | {"threads": int(threads), "device": "cpu"})
+    args = script["validated"](case.settings | {"threads": int(threads), "device": device})
     script["torch"].set_num_threads(args.threads)
     if role == "limit":
         print(limit(script, args, case))
