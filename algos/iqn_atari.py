@@ -164,43 +164,47 @@ class Args:
     resume: str | None = None  # go on from this run folder's latest state, with its settings as the defaults
     keep_checkpoint: bool = False  # keep a finished run's state as final.pt, even if it is over 100 MB
     cuda_graphs: bool = False  # with --compile on CUDA, replay the compiled code as CUDA graphs (experimental)
+    flat_start: bool = field(default=False, metadata={"before": False})  # at first, give all fractions one quantile
 
 
 PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast",
-        total_timesteps=900_000,
-        num_envs=8,
+        total_timesteps=600_000,
+        num_envs=16,
         screen_size=42,
         conv_filters=(16, 32, 32),
         conv_kernels=(4, 4, 3),
         conv_strides=(2, 2, 2),
         feature_size=256,
-        hidden_size=64,
+        hidden_size=128,
         normalize_steps=4_000,
         dueling=True,
-        num_quantiles=8,
-        num_target_quantiles=8,
-        num_policy_quantiles=8,
-        num_cosines=32,
         gamma=0.97,
         n_step=3,
         double_q=True,
-        learning_rate=5e-4,
+        learning_rate=4e-4,
         anneal_fraction=0.3,
-        buffer_size=150_000,
+        adam_eps=1e-5,
+        batch_size=64,
+        buffer_size=200_000,
         learning_starts=4_000,
-        train_frequency=8,
+        train_frequency=16,
         target_network_frequency=1_000,
         prioritized=True,
         end_e=0.02,
         exploration_steps=30_000,
         eval_every=0,
         eval_episodes=20,
-        log_every=2_000,
         threads=1,
         compile=True,
+        num_quantiles=8,
+        num_target_quantiles=8,
+        num_policy_quantiles=8,
+        num_cosines=32,
+        flat_start=True,
+        priority_error="means",
     ),
 }
 
@@ -232,11 +236,11 @@ class Encoder(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> Tensor:
-        inputs = torch.stack(frames.unbind(dim=1), dim=3).permute(0, 3, 1, 2).float()  # a channels-last copy
         if self.pixels is None:
-            inputs /= 255
+            inputs = frames / 255
         else:  # Without its background, a game is the few pixels that move.
-            inputs.sub_(self.pixels.mean).div_(4 * self.pixels.variance.mean().sqrt().clamp(min=1))
+            inputs = (frames - self.pixels.mean) / (4 * self.pixels.variance.mean().sqrt().clamp(min=1))
+        inputs = torch.stack(inputs.unbind(dim=1), dim=3).permute(0, 3, 1, 2)  # a channels-last copy
         with autocast(self.precision, inputs):
             return self.layers(inputs).float()
 
@@ -306,6 +310,9 @@ class Agent(nn.Module):
         distort(torch.zeros(1), args.risk, args.risk_eta)  # refuses an impossible eta before the run starts
         self.encoder = Encoder(args)
         self.embedding = nn.Linear(args.num_cosines, self.encoder.size)
+        if args.flat_start:  # The embedding starts near 1, and so lets the features through.
+            self.embedding.weight.detach().mul_(0.1)
+            nn.init.ones_(self.embedding.bias)
         self.head = Head(args, self.encoder.size, num_actions)
 
     def quantiles(self, features: Tensor, fractions: Tensor) -> Tensor:
@@ -1011,13 +1018,18 @@ def check_restored(observations: np.ndarray, saved: Tensor, same_rewards: bool =
 def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
     """Play whole episodes in an environment of their own, leaving the agent and the random generators alone."""
     films = args.capture_video if videos else 0
-    agent, takes_infos = copy.deepcopy(agent).eval(), "infos" in inspect.signature(agent.act).parameters
+    held = filter(torch.is_tensor, pytree.tree_leaves([vars(module) for module in agent.modules()]))
+    detached = {id(each): each.detach().clone() for each in held if not each.is_leaf}  # which deepcopy would refuse
+    agent, takes_infos = copy.deepcopy(agent, detached).eval(), "infos" in inspect.signature(agent.act).parameters
     returns, lengths, successes, cut = [], [], [], 0
     with _tuned(args, agent), ExitStack() as stack:
         stack.callback(_set_generators, args, _generators(args))
-        for index, seed in enumerate(range(first_seed, first_seed + args.eval_episodes)):
+        seeds = range(first_seed, first_seed + args.eval_episodes)
+        for index, seed in enumerate(
+            stack.enter_context(tqdm(seeds, "evaluating", leave=False, disable=None, delay=1))
+        ):
             if index in (0, films):
-                _seed(first_seed)
+                _seed(first_seed)  # An environment may draw random numbers as it is made.
                 env = stack.enter_context(closing(_scored(make_env(args, evaluation=True, film=index < films))))
             _seed(seed)
             (observation, info), length, flags, ended = _begin(env, seed), 0, list[Any](), False
@@ -1144,10 +1156,12 @@ class Run(Progress):
     def __init__(self, args: Args, checkpointed: dict[str, Any], folder: Path, stack: ExitStack) -> None:
         super().__init__(np.zeros(args.num_envs), np.zeros(args.num_envs, np.int64))
         self.args, self.checkpointed, self.agent, self.folder = args, checkpointed, checkpointed["agent"], folder
-        self._first, self._undefined, self._recorded = dict[str, Any](), set[str](), False
+        self._first, self._settings, self._recorded = dict[str, Any](), copy.deepcopy(vars(args)), False
+        self._warn = cache(say)  # each warning once
         self._outline = _outline(snapshot(checkpointed, first=self._first.setdefault))
-        locked = folder.is_dir() and _lock(folder, stack)
-        self.finished = False
+        existed, self.finished = folder.is_dir(), False
+        if existed:
+            _lock(folder, stack)
         if (folder / "result.json").exists():
             with suppress(BadInput) if _state_file(folder) else ExitStack():  # With the state, it can be made again.
                 self.finished = bool(_read_json(folder / "result.json"))
@@ -1158,13 +1172,13 @@ class Run(Progress):
         generators = self._restore(state) if (state := _state_file(parent)) else _generators(args)
         with refusing(f"cannot make a folder in --log-dir {args.log_dir}"):
             folder.mkdir(parents=True, exist_ok=True)
-        if not locked:
+        if not existed:
             _lock(folder, stack)
         if not (folder / "origin.json").exists():
             write_text(folder / "origin.json", json.dumps(_origin(args) | {"id": uuid.uuid4().hex}, indent=2) + "\n")
         for name, text in (_sources(args) | {"config.json": json.dumps(settings(args), indent=2) + "\n"}).items():
             write_text(folder / name, text)
-        if parent != folder and (parent / "best.pt").exists():
+        if parent != folder and self.best_return > -math.inf and (parent / "best.pt").exists():
             shutil.copy(parent / "best.pt", folder)
         self.first_step, self.opened = self.step, time.monotonic()
         self.origin, self.saved_at = self.opened - self.seconds, self.opened
@@ -1174,21 +1188,27 @@ class Run(Progress):
     def _restore(self, path: Path) -> dict[str, Any]:
         with refusing(f"{path} is damaged; move it away to start afresh"):
             saved = read_file(path, mmap=False)
-        for name in ("seed", "num_envs"):
-            require(saved["settings"][name] == getattr(self.args, name), f"--resume cannot change {name}")
+            state, progress = saved.pop("state"), saved["progress"]
+        changed = {name for name, value in _learned(self.args).items() if saved["settings"].get(name, value) != value}
+        replay = any(hasattr(item, "nbytes") and hasattr(item, "sample") for item in self.checkpointed.values())
+        fixed = changed & {"num_envs", *["n_step", "reward_scale", "clip_rewards", "terminal_on_life_loss"] * replay}
+        fixed |= {"seed"} if saved["settings"]["seed"] != self.args.seed else set()
+        require(not fixed, f"--resume cannot change {min(fixed, default='')}; --init-from starts afresh from a model")
         before, now = saved.get("outline", self._outline), self._outline
-        misfits = (saved["state"].keys() ^ self.checkpointed.keys()) or (before.keys() ^ now.keys())
+        misfits = (self.checkpointed.keys() - state.keys()) or (before.keys() ^ now.keys())
         require(not misfits, f"{path} does not fit: it and this script differ in {min(misfits, default='')}")
-        floats = {name: value for name, value in _learned(self.args).items() if isinstance(value, float)}
-        if "outline" not in saved and not floats.items() <= saved["settings"].items():  # as in the first release
-            before = now | {key: None for key in now if re.search(r"'(rate|lr|eps|weight_decay|alpha)'\]$", key)}
-        # A number that now starts from another value, such as a learning rate, has had its setting changed.
-        changes = {key: value for key, value in now.items() if value != before[key]}
-        state = pytree.tree_map_with_path(lambda at, leaf: changes.get(pytree.keystr(at), leaf), saved.pop("state"))
-        if changes:
-            say(f"From their new first values: {', '.join(changes)}")
+        if path.parent != self.folder:
+            progress |= {"stop_reason": ""} | ({"best_return": -math.inf} if changed & {"env_id", "env_kwargs"} else {})
+            if "outline" not in saved and changed:  # as in the first release
+                before = now | {key: None for key in now if re.search(r"'(rate|lr|eps|weight_decay|alpha)'\]$", key)}
+            # A number that now starts from another value, such as a learning rate, has had its setting changed.
+            loaded = ("['agent']", "['target']") if self.args.init_from else ()  # These started from a file.
+            changes = {key: value for key, value in now.items() if value != before[key] and not key.startswith(loaded)}
+            state = pytree.tree_map_with_path(lambda at, leaf: changes.get(pytree.keystr(at), leaf), state)
+            if changes:
+                say(f"From their new first values: {', '.join(changes)}")
         restore(self.checkpointed, state, device=pick_device(self.args))
-        restore(self, saved["progress"] | ({"stop_reason": ""} if path.parent != self.folder else {}))
+        restore(self, progress)
         return saved
 
     def _open_logs(self, curves: Path, stack: ExitStack) -> None:
@@ -1267,16 +1287,15 @@ class Run(Progress):
 
     def log(self, tag: str, value: Any) -> None:
         value = float(value.item() if isinstance(value, Tensor) else value)
-        if math.isfinite(value) or tag.endswith("loss"):
+        if not (math.isfinite(value) or tag.endswith("loss")):
+            self._warn(f"warning: {tag} is NaN or infinite; such points are left out")
+        elif not self.finished:
             row = self.step, f"{time.monotonic() - self.origin:.2f}", tag, f"{finite(value, tag):.9g}"
             csv.writer(self.metrics, lineterminator="\n").writerow(row)
             self.metrics_rows += 1
             self.board.add_scalar(tag, value, self.step)
             if self.args.track:
                 self.tracker.log({tag: value, "global_step": self.step})
-        elif tag not in self._undefined:
-            self._undefined.add(tag)
-            say(f"warning: {tag} is {value} at step {self.step}; such points are left out")
 
     def log_losses(self) -> None:
         for name, value in self.losses.items():
@@ -1305,6 +1324,8 @@ class Run(Progress):
         return weights
 
     def save_model(self, name: str, **more: Any) -> None:
+        if self.finished:  # Nothing was restored, so the agent is untrained.
+            return
         saved = {"format": FORMAT, "algorithm": ALGORITHM, "settings": settings(self.args), "steps": self.step}
         with atomic(self.folder / name) as draft, draft.open("wb") as file:
             torch.save({**saved, "spaces": self.agent.spaces, "weights": self._weights(), **more}, file)
@@ -1312,6 +1333,9 @@ class Run(Progress):
     def save_checkpoint(self, limit: float = math.inf) -> bool:
         """Save the model, and the whole state unless that has `limit` bytes or more."""
         os.fsync(self.metrics.fileno())
+        self.save_model("model.pt")
+        for name in (name for name, value in vars(self.args).items() if self._settings.get(name) != value):
+            self._warn(f"warning: args.{name} has changed, and resuming would undo that; keep it in `checkpointed`")
         self.seconds = time.monotonic() - self.origin
         state = snapshot(self.checkpointed, first=lambda key, _: self._first.get(key))
         fits = sum(getattr(leaf, "nbytes", 0) for leaf in pytree.tree_leaves(state)) < limit
@@ -1319,7 +1343,6 @@ class Run(Progress):
             progress = snapshot({name: getattr(self, name) for name in Progress.__annotations__})
             more = {"state": state, "progress": progress, "outline": self._outline, **_generators(self.args)}
             self.save_model("checkpoint.pt", **more)
-        self.save_model("model.pt")
         self.saved_at = time.monotonic()
         return fits
 
@@ -1376,14 +1399,13 @@ def open_run(args: Args, checkpointed: dict[str, Any]) -> Iterator[Run]:
         yield Run(args, checkpointed, folder, stack)
 
 
-def _lock(folder: Path, stack: ExitStack) -> bool:
+def _lock(folder: Path, stack: ExitStack) -> None:
     try:  # A marker file in place of a true lock would outlive a killed run.
         stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0, fallback_to_soft=False))
     except OSError as error:
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise
         say("warning: this file system has no locks, so do not start this run twice at once")
-    return True
 
 
 def _state_file(folder: Path) -> Path | None:
@@ -1417,19 +1439,28 @@ def _origin(args: Args) -> dict[str, Any]:
     if args.resume:
         parent = Path(args.resume)
         then = _stored(_read_json(parent / "config.json"), trained=True)
-        if (parent / "origin.json").exists():
-            before = _read_json(parent / "origin.json")
-        else:  # as the first release left it
-            before = {"source": "old " + _code_hash((parent / "script.py").read_text("utf-8-sig")), "start": ""}
+        require(args.init_from == then.init_from, "--resume goes on from the run's own weights, so drop --init-from")
+        before, state = _stored_origin(parent), _state_file(parent)
         if (before["source"], _learned(then), then.seed) == (origin["source"], _learned(args), args.seed):
+            begun = state or (parent / "result.json").exists() or not before["start"]
+            require(begun, f"{parent} stopped before its first checkpoint: run its first command again")
             return before
-        state = _state_file(parent)
         require(state, f"{parent} kept no state (see --keep-checkpoint); --init-from starts from its model.pt")
-        origin |= {"start": f"{_hash(before, then)} at step {read_model(str(state))['steps']}", "parent": str(parent)}
+        steps, unscored = read_model(str(state))["steps"], (parent / "checkpoint.pt").exists()
+        left = steps < args.total_timesteps or (unscored and then.total_timesteps == args.total_timesteps)
+        require(left, f"{parent} is at step {steps}: raise --total-timesteps, or score its model.pt with --evaluate")
+        origin |= {"start": f"{_hash(before, then)} at step {steps}", "parent": str(parent)}
     elif args.init_from and Path(args.init_from).exists():
         with open(args.init_from, "rb") as file:
             origin["start"] = hashlib.file_digest(file, "sha256").hexdigest()[:10]
     return origin
+
+
+def _stored_origin(folder: Path) -> dict[str, Any]:
+    with refusing(f"cannot tell which code {folder} ran"):
+        if not (folder / "origin.json").exists():  # as the first release left it
+            return {"source": "old " + _code_hash((folder / "script.py").read_text("utf-8-sig")), "start": ""}
+        return {"source": "", "start": ""} | _read_json(folder / "origin.json")
 
 
 @cache
@@ -1445,14 +1476,20 @@ def _sources(args: Args) -> dict[str, str]:
     entries = [spec.entry_point for spec in gym.registry.values() if env_name in (spec.id, spec.id.rpartition("-v")[0])]
     wanted = [getattr(entry, "__module__", str(entry).partition(":")[0]) for entry in entries]
     sources, wanted = {"script.py": SOURCE}, [module, *wanted, *_imports(SOURCE, ())]
+    if "__main__" in wanted and __name__ != "__main__" and hasattr(sys.modules["__main__"], "__file__"):
+        sources["__main__.py"] = inspect.getsource(sys.modules["__main__"])
     while wanted:
         parts = wanted.pop().split(".")
         spec: Any = importlib.util.find_spec(parts[0]) if parts[0] not in ("", "__main__", __name__) else None
         for top in filter(_is_own, spec.submodule_search_locations or [spec.origin] if spec else []):
             for name in (Path(*parts).with_suffix(".py"), Path(*parts, "__init__.py")):
                 if (Path(top).parent / name).is_file() and name.as_posix() not in sources:
-                    sources[name.as_posix()] = (Path(top).parent / name).read_text("utf-8-sig", "replace")
-                    wanted += [".".join(parts[:-1]), *_imports(sources[name.as_posix()], name.parent.parts)]
+                    text = (Path(top).parent / name).read_text("utf-8-sig", "replace")
+                    if loaded := getattr(sys.modules.get(".".join(parts)), "__spec__", None):
+                        text = vars(loaded).setdefault("source", text)  # An edit counts once it is imported again.
+                    sources[name.as_posix()] = text
+                    wanted += _imports(text, name.parent.parts)
+            wanted.append(".".join(parts[:-1]))
     return dict(sorted(sources.items()))
 
 
@@ -1466,6 +1503,8 @@ def _imports(source: str, package: tuple[str, ...]) -> list[str]:
         elif isinstance(node, ast.ImportFrom):
             base = [*package[: len(package) + 1 - node.level if node.level else 0], *filter(None, [node.module])]
             names += [".".join(base), *(".".join([*base, alias.name]) for alias in node.names)]
+        elif isinstance(node, ast.Call) and re.search(r"(import_module|make|register)$", ast.unparse(node.func)):
+            names += re.findall(r"'(\w[\w.]*)[:']", ast.unparse(node))
     return names
 
 
@@ -1493,7 +1532,7 @@ def snapshot(item: Any, key: str = "checkpointed", first: Callable[[str, Any], A
     What still stands there is restored in place. Anything else must be built anew, which only data can be.
     """
     item = item.item() if isinstance(item, np.generic) else item
-    if item is None or type(item) in (bool, int, float, str, torch.device, torch.dtype):
+    if item is None or type(item) in (bool, int, float, str, bytes, torch.device, torch.dtype):
         return item
     stays = first(key, item) is item
     if isinstance(item, Tensor):
@@ -1502,7 +1541,7 @@ def snapshot(item: Any, key: str = "checkpointed", first: Callable[[str, Any], A
         if not stays:
             return {"__new__": "array", "values": torch.from_numpy(item.copy())}
         return [torch.from_numpy(np.ascontiguousarray(block)) if block.any() else None for block in blocks_of(item)]
-    if isinstance(item, dict):
+    if isinstance(item, dict) and (not hasattr(item, "default_factory") or type(first(key, item)) is type(item)):
         parts = {snapshot(name, key): value for name, value in item.items() if not isinstance(value, Args)}
         return {name: snapshot(value, f"{key}[{name!r}]", first) for name, value in parts.items()}
     if type(item) in (list, tuple, set, deque) or (isinstance(item, tuple) and type(first(key, item)) is type(item)):
@@ -1640,7 +1679,9 @@ def refusing(context: str) -> Iterator[None]:
         yield
     except Exception as error:
         files = set(re.findall(r'File "(.+)", line', traceback.format_exc())) - {__file__}
-        if isinstance(error, BadInput) or any(map(_is_own, files)):
+        called = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_globals is globals()][2:]
+        inline = any(type(frame.f_locals.get("self", Scored)) not in (Scored, type) for frame in called)  # an env here
+        if isinstance(error, BadInput) or any(map(_is_own, files)) or inline:
             raise
         raise BadInput(f"{context} ({type(error).__name__}: {' '.join(str(error).split())[:300]})") from error
 
@@ -1754,6 +1795,8 @@ def prepare(args: Args) -> tuple[Args, Agent]:
     moved, own = args.init_from and not Path(args.init_from).exists(), Path(__file__).name == "script.py"
     if not args.resume and (moved or own):  # Neither can work out the hash, so find the run by its settings.
         twins = [twin for twin in _twins(args) if not own or twin.samefile(Path(__file__).parent)]
+        twins = [twin for twin in twins if own or _stored_origin(twin)["source"] == _origin(args)["source"]]
+        twins = [twin for twin in twins if _state_file(twin) or (twin / "result.json").exists()]
         args = replace(args, resume=str(twins[0])) if len(twins) == 1 else args
 
     spaces = _try_env(args)
@@ -1761,20 +1804,23 @@ def prepare(args: Args) -> tuple[Args, Agent]:
         _seed(args.seed)
         agent = Agent(args := _settled(args), **spaces)
     cast(Any, agent).spaces = spaces
-    if path := _state_file(Path(args.resume)) if args.resume else args.init_from:
+    start = None if moved and args.resume else args.init_from
+    for path in filter(None, [start, args.resume and _state_file(Path(args.resume))]):
         saved = read_model(path)
         fits = saved["spaces"].items() <= spaces.items()
         require(fits, f"{path} is for {saved['spaces']}, but {args.env_id} has {spaces}")
-        with refusing(f"{path} does not fit these settings"):
-            agent.load_state_dict(saved["weights"])
+        with refusing(f"{path} does not fit these settings"):  # The run itself restores a state: only try that here.
+            (agent if path is start else copy.deepcopy(agent)).load_state_dict(saved["weights"])
     return args, agent.to(pick_device(args))
 
 
 def _try_env(args: Args) -> dict[str, Any]:
     """Make, reset and step the environment once, so that one that cannot work is refused before any folder is made."""
     _seed(args.seed)
-    with closing(_scored(make_env(args))) as env:
+    with closing(_scored(made := make_env(args))) as env:
         spaces, inner = describe_env(env), cast(Any, env)
+        if env is not made:
+            say("warning: `make_env` does not start from `base_env`, so scores include its wrappers' rewards")
         advice = "evaluation would not share its statistics; the flat scripts have --normalize-observations"
         require(not env.has_wrapper_attr("obs_rms"), f"NormalizeObservation cannot be used: {advice}")
         while not isinstance(inner, Scored):
@@ -1789,6 +1835,10 @@ def _try_env(args: Args) -> dict[str, Any]:
             with refusing(mismatch := f"{args.env_id}: observations must fit its observation_space, {space}"):
                 fits = np.size(cast(Any, gym.spaces.flatten(space, observation))) == gym.spaces.flatdim(space)
                 require(fits and (space.shape is None or space.shape == np.shape(observation)), mismatch)
+        frames = np.asarray(env.reset(seed=0)[0]) if hasattr(args, "screen_size") else np.uint8()
+        require(
+            frames.dtype == np.uint8, f"`make_env` must give uint8 frames, not {frames.dtype}: scale in the Encoder"
+        )
     if args.capture_video:
         if sys.platform == "linux" and not os.environ.get("DISPLAY"):
             os.environ.setdefault("MUJOCO_GL", "egl")

@@ -31,6 +31,11 @@ LAYOUTS = {
         "mine.py": MODULE.format(entry="mine") + ENVIRONMENT.format(imports="from prices import PAY"),
         "prices.py": "PAY = 1.0",
     },
+    "by name": {
+        "mine.py": MODULE.format(entry="mine")
+        + ENVIRONMENT.format(imports="import importlib\nPAY = importlib.import_module('prices').PAY"),
+        "prices.py": "PAY = 1.0",
+    },
     "package": {
         "mine/__init__.py": MODULE.format(entry="mine.envs.world"),
         "mine/envs/world.py": ENVIRONMENT.format(imports="from ..prices import PAY"),
@@ -97,7 +102,7 @@ def test_other_rates_take_effect(script, monkeypatch, capsys):
 @pytest.mark.shipped
 @one_script
 def test_an_edited_script_points_to_the_paused_run_and_keeps_its_schedule(script, monkeypatch, capsys):
-    decay = "            rollout = collect(", "            optimizer.rate.mul_(0.5)\n            rollout = collect("
+    decay = "optimizer.rate.fill_(args.learning_rate * (1 -", "optimizer.rate.mul_(0.5 * (1 -"
     mine, options = script.edited(decay), unscheduled(script, total_timesteps=96, log_every=24)
     paused = mine.pause(48, monkeypatch, **options)
     newer = mine.edited(("    envs = Envs(", "    unused = 1\n    envs = Envs("))
@@ -181,3 +186,54 @@ def test_init_from_acts_with_its_weights_from_the_first_step(script):
     greedy = {} if script.name == "mbpo_reacher" else {"end_e": 0.0}
     run = script.train("Bits", init_from=str(model), total_timesteps=200, learning_starts=1000, **greedy)
     assert sum(logged(run.folder, "charts/episodic_return")) > 180, "Random play scores 100."
+
+
+def resumed(script, capsys, folder, *words):
+    return script.main(["--resume", folder, *words], capsys)
+
+
+@one_script
+def test_resuming_and_the_first_command_take_turns(script, monkeypatch, capsys):
+    """The agent holds single numbers here, which must not be taken for changed settings."""
+    options = stateful(script, normalize_observations=True, normalize_rewards=True)
+    paused = script.pause(200, monkeypatch, **options)
+    assert resumed(script, capsys, paused, "--max-minutes", 1e-9)[0] == 75
+    assert same_weights(script.train(**options).folder, script.elsewhere().train(**options).folder)
+    assert "first values" not in capsys.readouterr().err
+
+
+@one_script
+def test_a_schedule_ends_with_its_flag(script, monkeypatch, capsys):
+    paused = script.pause(200, monkeypatch, **stateful(script, anneal_lr=True, learning_rate=0.01))
+    assert resumed(script, capsys, paused, "--no-anneal-lr")[0] == 0
+    assert logged(only_new(script, paused), "charts/learning_rate")[-1] == pytest.approx(0.01)
+
+
+@one_script
+def test_resuming_that_would_not_do_what_was_asked_is_refused(script, monkeypatch, capsys):
+    done = script.train(**stateful(script)).folder
+    unsaved = script.pause(200, monkeypatch, **stateful(script, init_from=str(done / "model.pt")))
+    (unsaved / "checkpoint.pt").unlink()
+    before = contents(script.log_dir)
+    for words, cause in [
+        ([done, "--ent-coef", 0.5], "raise --total-timesteps"),
+        ([done, "--init-from", done / "model.pt", "--total-timesteps", 9999], "drop --init-from"),
+        ([unsaved], "before its first checkpoint"),
+    ]:
+        code, error = resumed(script, capsys, *words)
+        assert (code, cause in error, contents(script.log_dir)) == (2, True, before), error
+
+
+@pytest.mark.scripts("fqf_atari", "ddqn_metaworld")
+def test_a_replay_keeps_the_settings_that_filled_it(script, monkeypatch, capsys):
+    paused = script.pause(250, monkeypatch, **stateful(script))
+    code, error = resumed(script, capsys, paused, *(["--n-step", 7] if script.pixels else ["--reward-scale", 7]))
+    assert (code, "cannot change" in error) == (2, True), error
+
+
+@one_script
+def test_the_best_model_of_another_task_is_not_inherited(script, capsys):
+    first = script.train("Constant", {"length": 8}, total_timesteps=128, eval_every=128).folder
+    shorter = json.dumps(script.args("Constant", {"length": 2}).env_kwargs)
+    assert resumed(script, capsys, first, "--total-timesteps", 256, "--env-kwargs", shorter)[0] == 0
+    assert torch.load(only_new(script, first) / "best.pt")["steps"] == 256

@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from harness import logged, same_weights
+from harness import contents, logged, same_weights
 from test_resume import settings as stateful
 
 pytestmark = [pytest.mark.shipped, pytest.mark.scripts("ppo_lunarlander")]
@@ -151,3 +151,45 @@ def test_other_shapes_and_other_runs_recompile_in_silence(script, monkeypatch, c
         function = script.module.compiled(script.args(compile=True), lambda rows, scale=scale: rows * scale)
         assert [function(torch.ones(size)).sum() for size in (2, 3, 4, 2)] == [size * scale for size in (2, 3, 4, 2)]
     assert (len(graphs), capsys.readouterr().err) == (30, "")
+
+
+def test_state_that_appears_in_the_loop(script, monkeypatch, capsys):
+    counting = before(BEFORE_ROLLOUT, "checkpointed['turns'] = checkpointed.get('turns', 0) + 1")
+    mine = script.edited(counting, before(AFTER_ROLLOUT, "run.log('turns', checkpointed['turns'])"))
+    mine.pause(128, monkeypatch, total_timesteps=384)
+    assert logged(mine.train(total_timesteps=384).folder, "turns") == [1, 2, 3]
+    with pytest.raises(script.module.BadInput, match="defaultdict"):
+        round_trip(script.elsewhere(), dict, lambda state: state.update(late=collections.defaultdict(list)))
+
+
+def test_a_schedule_kept_on_args_is_named(script, capsys):
+    script.edited(before(BEFORE_ROLLOUT, "args.ent_coef *= 0.5")).train(total_timesteps=256, checkpoint_minutes=0)
+    assert capsys.readouterr().err.count("args.ent_coef has changed") == 1
+
+
+def test_a_finished_run_is_not_written_to_again(script):
+    ending = "        return run.finish()"
+    mine = script.edited((ending, f"        run.save_model('mine.pt')\n        run.log('mine', 1)\n{ending}"))
+    folder = mine.train(total_timesteps=256).folder
+    first = contents(folder)
+    mine.module.train(mine.args(total_timesteps=256))
+    assert contents(folder) == first
+
+
+def test_an_agent_may_hold_a_tensor_with_a_gradient(script):
+    mine = script.edited(before(AFTER_ROLLOUT, "agent.memory = [agent.critic(rollout.inputs)]"))
+    assert len(mine.train(total_timesteps=128).result["returns"]) == 4
+
+
+def test_a_bug_in_an_environment_inside_the_script_shows_its_traceback(script):
+    broken = "class Mine(gym.Env):\n    def __init__(self):\n        misspelt\n\n\ngym.register('Mine-v0', Mine)\n\n\n"
+    failed = script.edited(("def make_env(", f"{broken}def make_env(")).run(["--env-id", "Mine-v0"])
+    assert (failed.code, "Traceback" in failed.err, "misspelt" in failed.err) == (1, True, True)
+
+
+@pytest.mark.scripts("fqf_atari")
+def test_frames_that_the_replay_would_round_to_zero_are_refused(script, capsys):
+    scaling = "    env = gym.wrappers.TransformObservation(env, lambda frames: frames / 255, None)\n"
+    mine = script.edited((WRAPPERS, scaling))
+    code, error = mine.main(mine.flags(), capsys)
+    assert (code, "uint8" in error) == (2, True), error

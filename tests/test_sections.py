@@ -28,7 +28,7 @@ def test_header_lists_exactly_what_is_imported(script):
     source = script.path.read_text()
     header = re.match(r"# /// script\n(.*?)# ///\n", source, re.DOTALL)[1]
     listed = {
-        re.match(r"[\w-]+", each)[0].replace("-", "_")
+        re.match(r"[\w-]+", each)[0].replace("-", "_").replace("pillow", "PIL")
         for each in tomllib.loads(header.replace("#", ""))["dependencies"]
     }
     nodes = list(ast.walk(ast.parse(source)))
