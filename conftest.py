@@ -10,6 +10,8 @@ import pytest
 import tyro
 from harness import ALL, ROOT, Script
 
+STAND_INS = ("fqf_atari", "ppo_lunarlander")  # the scripts on which tests marked `shared` run, without --slow
+
 
 def pytest_addoption(parser):
     parser.addoption("--script", type=Path, help="test this edited copy, and nothing else")
@@ -23,6 +25,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "scripts(*names): the scripts that a test applies to; all if unmarked")
+    config.addinivalue_line("markers", "shared: tests code that all its scripts share, so a few stand for all")
     copy = config.getoption("script")
     if bool(copy) != bool(config.getoption("like")):
         raise pytest.UsageError("--script and --like go together")
@@ -46,6 +49,7 @@ def pytest_collection_modifyitems(config, items):
         wanted = not like or (name == like and "shipped" not in marks)
         wanted &= not bare or (item.path.name.startswith(("test_known", "test_replay")) and "full" not in marks)
         wanted &= config.getoption("slow") or "slow" not in marks
+        wanted &= bool(like or config.getoption("slow") or "shared" not in marks or name in (None, *STAND_INS))
         wanted &= config.getoption("device") == "cpu" or "cpu" not in marks
         (kept if wanted else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)

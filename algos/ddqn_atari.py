@@ -225,13 +225,14 @@ class Encoder(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> Tensor:
+        inputs = torch.stack(frames.unbind(dim=1), dim=3).float()  # channels last, which is quickest
         if self.pixels is None:
-            inputs = frames / 255
+            inputs /= 255
         else:  # Without its background, a game is the few pixels that move.
-            inputs = (frames - self.pixels.mean) / (4 * self.pixels.variance.mean().sqrt().clamp(min=1))
-        inputs = torch.stack(inputs.unbind(dim=1), dim=3).permute(0, 3, 1, 2)  # a channels-last copy
+            background = torch.stack([self.pixels.mean] * frames.shape[1], dim=2)  # broadcasting would not vectorise
+            inputs.sub_(background).div_(4 * self.pixels.variance.mean().sqrt().clamp(min=1))
         with autocast(self.precision, inputs):
-            return self.layers(inputs).float()
+            return self.layers(inputs.permute(0, 3, 1, 2)).float()
 
 
 def autocast(precision: str, inputs: Tensor) -> torch.autocast:
@@ -585,11 +586,7 @@ def emulator_options(args: Args) -> dict[str, Any] | None:
     options = {"repeat_action_probability": 0.25} | spec.kwargs
     options |= {"repeat_action_probability": 0.0} if spec.id != name else {}
     options |= {"frameskip": 4} if options.get("frameskip", 1) == 1 else {}
-    ours: dict[str, Any] = {
-        "stack_num": args.frame_stack,
-        "img_height": args.screen_size,
-        "img_width": args.screen_size,
-    }
+    ours: dict[str, Any] = dict(stack_num=args.frame_stack, img_height=args.screen_size, img_width=args.screen_size)
     ours |= {"grayscale": True, "reward_clipping": False, "episodic_life": False, "life_loss_info": False}
     options = {key: value for key, value in (options | args.env_kwargs).items() if value != ours.get(key)}
     native = {"game", "repeat_action_probability", "full_action_space", "frameskip", "max_num_frames_per_episode"}
@@ -614,9 +611,8 @@ def as_frames(args: Args, env: gym.Env) -> gym.Env:
     picture, actions, size = env.observation_space, cast(Any, env.action_space), (args.screen_size, args.screen_size)
     shape = picture.shape or ()
     channels_first = len(shape) == 3 and shape[2] not in (1, 3)
-    fits = picture.dtype == np.uint8 and (
-        len(shape) == 2 or (len(shape) == 3 and shape[0 if channels_first else 2] in (1, 3))
-    )
+    channels = shape[0 if channels_first else 2] if len(shape) == 3 else 1
+    fits = picture.dtype == np.uint8 and len(shape) in (2, 3) and channels in (1, 3)
     require(fits, f"this script takes a grey or RGB uint8 picture, not {picture}; ppo_lunarlander.py takes any space")
     fits = isinstance(actions, gym.spaces.Discrete)
     require(fits, f"this script takes Discrete actions, not {actions}; ppo_lunarlander.py takes others")
@@ -646,9 +642,7 @@ def make_envs(args: Args) -> "Emulators | Envs":
         if options and isinstance(env, Scored) and isinstance(env.env, Game):  # With wrappers, games step one by one.
             return Emulators(args, options)
         if isinstance(env.unwrapped, ale_py.AtariEnv):
-            say(
-                "The native emulator lacks modes, difficulties and random skips: playing slower, without no-ops or FIRE"
-            )
+            say("These settings need Gymnasium's emulator, which is slower and starts without no-ops or FIRE")
     return Envs(args)
 
 

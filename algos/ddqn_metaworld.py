@@ -507,6 +507,9 @@ def observation_size(env: gym.Env) -> int:
     return gym.spaces.flatdim(env.observation_space)
 
 
+# ==== Box actions ====
+
+
 def action_bounds(env: gym.Env) -> dict[str, Any]:
     space = cast(gym.spaces.Box, env.action_space)
     others = "ppo_lunarlander.py also takes Discrete, MultiDiscrete and MultiBinary"

@@ -208,7 +208,7 @@ PRESETS = {
 }
 
 
-# ==== MBPO: networks ====
+# ==== Batched layers ====
 
 
 class BatchedLinear(nn.Module):
@@ -223,12 +223,19 @@ class BatchedLinear(nn.Module):
         return torch.bmm(inputs.expand(len(self.weight), -1, -1), self.weight) + self.bias
 
 
-def mlp(sizes: Sequence[int], linear: Callable[..., nn.Module], activation: type, norm: bool = False) -> nn.Sequential:
+def mlp(
+    sizes: Sequence[int], linear: Callable[..., nn.Module], activation: type, norm: bool = False, dropout: float = 0.0
+) -> nn.Sequential:
     layers = nn.Sequential(linear(sizes[0], sizes[1]))
     for inputs, outputs in itertools.pairwise(sizes[1:]):
+        if dropout:
+            layers.append(nn.Dropout(dropout))
         layers.append(nn.LayerNorm(inputs, elementwise_affine=False) if norm else nn.Identity())
         layers.extend([activation(), linear(inputs, outputs)])
     return layers
+
+
+# ==== MBPO: networks ====
 
 
 class Transitions(NamedTuple):
@@ -558,6 +565,9 @@ def flattened(env: gym.Env) -> gym.Env:
 def observation_size(env: gym.Env) -> int:
     require(len(env.observation_space.shape or ()) == 1, "`make_env` must give vectors: call `flattened` last")
     return gym.spaces.flatdim(env.observation_space)
+
+
+# ==== Box actions ====
 
 
 def action_bounds(env: gym.Env) -> dict[str, Any]:

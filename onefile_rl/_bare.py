@@ -10,14 +10,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 FUNCTIONS = {"state_dict", "load_state_dict", "render", "close", "reserve", "_memory_limit", "observation_size"}
-STATEMENTS = r"checkpointed \|?=|(self.nbytes = )?reserve\(|if film:"
+STATEMENTS = r"checkpointed \|?=|(self.nbytes = )?reserve\(|if film:|if options and args.preset"
 REWRITES = [  # patterns and their replacements, in order
     (r"closing\(envs\), open_run\(args, checkpointed\)", "Run(args, agent)"),
     (r", film: bool( = False)?|, film(?=\))|, processes=args.async_envs|, or score a saved model", ""),
     (r"base_env\(args\)", "Scored(gym.make(args.env_id, **args.env_kwargs))"),
     (r"base_env\(replace\(args, env_kwargs=options\)\)", "Scored(gym.make(args.env_id, **options))"),
     (r"observation_size\(env\)", "gym.spaces.flatdim(env.observation_space)"),
-    (r"pick_device\(args\).type", "args.device"),
+    (r'(?s), "mujoco"(?=\])|    "mujoco": Args\(.*?\n    \),\n', ""),  # Only the reference and fast presets stay.
     (r"(?m)^ +with refusing\(.*\n    (.*\n)", r"\1"),
     (r"\brequire\((.*)\)(?=  #|\n)", r"assert \1"),
     (r'\bfinite\((.*), "[^"]*"\)', r"\1"),

@@ -21,11 +21,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 ROOT = Path(__file__).resolve().parent.parent
 QUANTILE = ("fqf_atari", "iqn_atari", "qrdqn_atari")
-ATARI_Q = (*QUANTILE, "ddqn_atari")
-ATARI = (*ATARI_Q, "a2c_atari")
-FLAT = ("ppo_lunarlander", "mbpo_reacher", "ddqn_metaworld")
+ATARI_Q = (*QUANTILE, "ddqn_atari", "rainbow_atari")
+ATARI_ROLLOUTS = ("a2c_atari", "ppo_atari", "pqn_atari")
+ATARI = (*ATARI_Q, *ATARI_ROLLOUTS)
+ACTOR_CRITIC = ("sac_mujoco", "td3_mujoco")
+STEP_REPLAY = (*ACTOR_CRITIC, "dqn_cartpole", "ddqn_metaworld")
+BOX = ("mbpo_reacher", "ddqn_metaworld", *ACTOR_CRITIC)  # those that take only Box actions
+FLAT = ("ppo_lunarlander", *BOX, "dqn_cartpole")
 ALL = (*ATARI, *FLAT)
-ONE_OF_EACH = ("fqf_atari", *FLAT)
+ONE_OF_EACH = ("fqf_atari", "ppo_lunarlander", "mbpo_reacher", "ddqn_metaworld")
+RELEASED = (*ONE_OF_EACH, "iqn_atari", "qrdqn_atari", "ddqn_atari", "a2c_atari")
 RELEASE = "06c7a27"
 RUNTIME = "# ==== Runtime"
 
@@ -34,12 +39,22 @@ PIXELS = dict(screen_size=8, frame_stack=1, conv_filters=(16,), conv_kernels=(8,
 PIXELS |= dict(clip_rewards=False, learning_rate=5e-3, anneal_fraction=0.6)
 REPLAY = dict(total_timesteps=2400, num_envs=4, train_frequency=4, learning_starts=100, buffer_size=4000, batch_size=64)
 Q = PIXELS | REPLAY | dict(target_network_frequency=24, end_e=0.5, exploration_steps=500)
+ROLLOUTS = PIXELS | dict(total_timesteps=3200, num_envs=4, num_steps=8, minibatch_size=32, update_epochs=3)
+CRITICS = REPLAY | dict(total_timesteps=1600, hidden_sizes=(32,), tau=0.4, anneal_fraction=0.6)
 SMALL = {
     "fqf_atari": Q | dict(num_quantiles=4, num_cosines=8),
     "iqn_atari": Q | dict(num_quantiles=8, num_target_quantiles=8, num_policy_quantiles=16, num_cosines=8),
     "qrdqn_atari": Q | dict(num_quantiles=4),
     "ddqn_atari": Q | dict(plateau=False),
     "a2c_atari": PIXELS | dict(total_timesteps=8000, num_envs=4, num_steps=5, adam_eps=1e-5),
+    "rainbow_atari": Q | dict(num_atoms=31, v_min=-3.0, v_max=15.0, noisy=False, prioritized=False, n_step=1),
+    "ppo_atari": ROLLOUTS | dict(clip_coef=0.2, clip_vloss=False, vf_coef=0.5),
+    "pqn_atari": ROLLOUTS | dict(end_e=0.5, exploration_steps=500, learning_rate=2e-2),
+    "sac_mujoco": CRITICS | dict(alpha=0.0, autotune=False, policy_lr=3e-3, q_lr=2e-2, policy_steps=1),
+    "td3_mujoco": CRITICS | dict(learning_rate=1e-2, exploration_noise=0.5),
+    "dqn_cartpole": REPLAY
+    | dict(hidden_sizes=(32,), learning_rate=1e-2, anneal_fraction=0.6)
+    | dict(target_network_frequency=24, end_e=0.5, exploration_steps=500),
     "ppo_lunarlander": dict(total_timesteps=5120, num_envs=4, num_steps=32, hidden_sizes=(32,), learning_rate=1e-2)
     | dict(anneal_lr=True),
     "mbpo_reacher": REPLAY
@@ -90,6 +105,11 @@ class Script:
         return self.name in ATARI
 
     @property
+    def rate(self):
+        """The name of its main learning rate."""
+        return "policy_lr" if self.name == "sac_mujoco" else "learning_rate"
+
+    @property
     def bare(self):
         return not hasattr(self.module, "open_run")
 
@@ -116,7 +136,7 @@ class Script:
         return replace(self, log_dir=self.log_dir.with_name(name))
 
     def settings(self, toy="Walk", options=None, **changes):
-        form = {"pixels": self.pixels, "box": self.name in ("mbpo_reacher", "ddqn_metaworld")}
+        form = {"pixels": self.pixels, "box": self.name in BOX}
         env = {"env_id": f"toys:{toy}-v0", "env_kwargs": form | (options or {})} if toy else {}
         return COMMON | SMALL[self.name] | env | {"log_dir": str(self.log_dir)} | self.always | changes
 

@@ -17,6 +17,7 @@ SCREEN = {"screen_size": 24, "conv_strides": (8,), "frame_stack": 2, "eval_episo
 
 
 @pytest.mark.parametrize(("env_id", "sticky"), [("PongNoFrameskip-v4", 0), ("ALE/Pong-v5", 0.25)])
+@pytest.mark.shared
 def test_four_frames_a_step(script, env_id, sticky):
     args = script.args(None, env_id=env_id, num_envs=1)
     assert script.module.emulator_options(args)["repeat_action_probability"] == sticky
@@ -25,12 +26,14 @@ def test_four_frames_a_step(script, env_id, sticky):
     assert np.diff(frames).tolist() == [4, 4], "16 frames a step means that frames are skipped twice."
 
 
+@pytest.mark.shared
 def test_policy_that_never_serves_returns_at_the_cap(script, monkeypatch):
     agent = script.agent(None, env_id="BreakoutNoFrameskip-v4", eval_epsilon=0.0, **SCREEN | {"eval_max_steps": 400})
     monkeypatch.setattr(agent, "act", lambda _: np.zeros(1, int))
     assert script.module.evaluate(agent.args, agent, 0)["lengths"] == [400]
 
 
+@pytest.mark.shared
 def test_steps_and_lives_of_real_games(script):
     args, rng = script.args(None, env_id="ALE/Breakout-v5", num_envs=1, **SCREEN), np.random.default_rng(0)
     with closing(script.module.make_envs(args)) as envs:
@@ -88,6 +91,7 @@ def test_bf16_learns(script):
 
 @pytest.mark.cpu
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="this CPU cannot round to bfloat16")
+@pytest.mark.shared
 def test_wide_layers_multiply_in_float32(script):
     agent = script.agent(hidden_size=4096)
     weight = max(agent.parameters(), key=torch.numel).detach()

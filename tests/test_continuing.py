@@ -92,8 +92,8 @@ def test_a_continued_run_goes_on_without_its_parent(script, capsys):
 
 def test_other_rates_take_effect(script, monkeypatch, capsys):
     paused = script.pause(250, monkeypatch, **unscheduled(script))
-    rates = [name for name in vars(script.args()) if name.endswith("_lr") and name != "anneal_lr"]
-    words = [word for name in ["learning_rate", *rates] for word in (f"--{name.replace('_', '-')}", 0)]
+    rates = [name for name in vars(script.args()) if name.endswith("_lr") and name not in ("anneal_lr", script.rate)]
+    words = [word for name in [script.rate, *rates] for word in (f"--{name.replace('_', '-')}", 0)]
     assert script.main(["--resume", paused, *words], capsys)[0] == 0
     before, after = (script.module.load_agent(each / "model.pt") for each in (paused, only_new(script, paused)))
     assert all(map(torch.equal, before.parameters(), after.parameters())), "A saved rate overruled the new flag."
@@ -113,6 +113,7 @@ def test_an_edited_script_points_to_the_paused_run_and_keeps_its_schedule(script
     assert rates == pytest.approx([5e-3, 2.5e-3, 1.25e-3, 6.25e-4])
 
 
+@pytest.mark.shared
 def test_state_that_does_not_fit_is_refused_by_name(script, monkeypatch, capsys):
     paused = script.pause(250, monkeypatch, **stateful(script))
     cases = [(["--num-envs", 2], "num_envs"), (["--seed", 2], "seed")]
@@ -180,11 +181,12 @@ def test_the_content_of_init_from_is_part_of_the_run(script, monkeypatch, tmp_pa
     assert not same_weights(script.train(**options).folder, whole)
 
 
-@pytest.mark.scripts("ddqn_atari", "mbpo_reacher", "ddqn_metaworld")
+@pytest.mark.scripts("ddqn_atari", "mbpo_reacher", "ddqn_metaworld", "sac_mujoco", "dqn_cartpole", "pqn_atari")
 def test_init_from_acts_with_its_weights_from_the_first_step(script):
     model = script.train("Bits", gamma=0.5).folder / "model.pt"
-    greedy = {} if script.name == "mbpo_reacher" else {"end_e": 0.0}
-    run = script.train("Bits", init_from=str(model), total_timesteps=200, learning_starts=1000, **greedy)
+    greedy = {"end_e": 0.0} if hasattr(script.args(), "end_e") else {}
+    greedy |= {"learning_starts": 1000} if hasattr(script.args(), "learning_starts") else {}
+    run = script.train("Bits", init_from=str(model), total_timesteps=200, **greedy)
     assert sum(logged(run.folder, "charts/episodic_return")) > 180, "Random play scores 100."
 
 

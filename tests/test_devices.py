@@ -47,6 +47,7 @@ def test_a_tensor_on_the_wrong_device_is_caught(script):
 
 
 @pytest.mark.scripts(*ATARI)
+@pytest.mark.shared
 def test_precision_is_decided_once_and_stored(script, monkeypatch):
     auto = script.train(total_timesteps=8).folder
     assert script.module.parse_args(["--evaluate", str(auto / "model.pt")]).precision == "fp32"

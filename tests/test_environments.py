@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from harness import ATARI, FLAT, ONE_OF_EACH, logged, same_weights
+from harness import ATARI, BOX, FLAT, ONE_OF_EACH, logged, same_weights
 from test_resume import settings as stateful
 
 NUMBERS = itertools.count()
@@ -43,7 +43,7 @@ class Plain(gym.Env):
 
 def register(script, **parts):
     """The id and the class of a Plain with these parts, and otherwise the script's usual spaces."""
-    box = script.name in ("mbpo_reacher", "ddqn_metaworld")
+    box = script.name in BOX
     usual = {"observation_space": PICTURE if script.pixels else VECTOR, "taken": []}
     usual |= {"action_space": spaces.Box(-1, 1, (1,)) if box else spaces.Discrete(2)}
     name = f"Plain{next(NUMBERS)}"
@@ -93,6 +93,8 @@ def test_every_action_is_inside_its_space(script):
         rng = np.random.default_rng(seed)
         if script.pixels:
             observations, actions = some_picture(rng), some_choices(rng, kinds=1)
+        elif script.name == "dqn_cartpole":
+            observations, actions = some_observation(rng), some_choices(rng, kinds=1)
         else:
             choices = script.name == "ppo_lunarlander" and seed % 2
             observations, actions = some_observation(rng), some_choices(rng) if choices else some_box(rng)
@@ -103,10 +105,12 @@ def test_every_action_is_inside_its_space(script):
             assert (action.dtype, action.shape, action in actions) == (actions.dtype, actions.shape, True), actions
 
 
-@pytest.mark.scripts(*FLAT)
+@pytest.mark.scripts("ppo_lunarlander", *BOX)
 def test_whole_number_actions_score_alike_in_training_and_evaluation(script):
     env_id, _ = register(script, action_space=spaces.Box(0, 3, (1,), np.int64), pay=lambda _, a: -abs(int(a[0]) - 2))
-    changes = {"ddqn_metaworld": {"bins": 4}, "mbpo_reacher": {"alpha": 0.1}}.get(script.name, {})
+    changes = {
+        "ddqn_metaworld": {"bins": 4},
+    }.get(script.name, {"alpha": 0.1} if hasattr(script.args(), "alpha") else {})
     assert script.train(None, env_id=env_id, gamma=0.0, **changes).result["return_mean"] == 0
 
 
@@ -144,7 +148,7 @@ def test_what_cannot_work_is_refused_with_what_to_do(script, capsys):
     ]
     if script.name in ATARI:
         cases += [({"observation_space": spaces.Box(0, 1, (8, 8))}, "uint8")]
-    else:
+    elif script.name != "dqn_cartpole":
         huge = [(np.inf, "float32"), (np.finfo("f").max, "float32"), (1e20, "float64"), (2**31 - 1, "int32")]
         cases += [({"action_space": spaces.Box(0, high, (1,), dtype)}, "bounds") for high, dtype in huge]
     for parts, advice in cases:
@@ -184,6 +188,7 @@ def test_workers_draw_their_own_numbers_and_resume_exactly(script, monkeypatch, 
     assert same_weights(script.train(None, **options).folder, whole.folder) and "warning" not in capsys.readouterr().err
 
 
+@pytest.mark.shared
 def test_cut_episodes_are_counted_and_named(script, capsys):
     assert script.train("ShortOrLong", total_timesteps=8, eval_max_steps=100).result["cut_episodes"] == 0
     assert "--eval-max-steps" not in capsys.readouterr().err

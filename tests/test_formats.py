@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import run_folders
 import torch
-from harness import ROOT, Script, curves, logged, same_weights
+from harness import RELEASED, ROOT, Script, curves, logged, same_weights
 from test_resume import settings as stateful
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -21,6 +21,7 @@ def stored(script):
     return folder
 
 
+@pytest.mark.scripts(*RELEASED)
 def test_model_config_and_result_open(script):
     folder = stored(script)
     scored = script.module.evaluate_model(script.module.parse_args(["--evaluate", str(folder / "model.pt")]))
@@ -50,6 +51,7 @@ def test_checkpoint_opens_and_goes_on(tmp_path):
     assert same_weights(folder, child) and set(curves(folder)) < set(curves(child))
 
 
+@pytest.mark.scripts(*RELEASED)
 def test_training_computes_what_the_release_did(script, monkeypatch, capsys):
     """PPO's --normalize-observations is left out: the release had it wrong."""
     options = stateful(script) | ({"normalize_observations": False} if script.name == "ppo_lunarlander" else {})
@@ -80,6 +82,7 @@ def test_a_released_model_keeps_its_observation(script):
     assert replace(then, script=script).score()["returns"] == pytest.approx(then.result["returns"])
 
 
+@pytest.mark.scripts(*RELEASED)
 def test_released_functions_classes_and_arguments_are_kept(script):
     for name, parameters in json.loads((FIXTURES / "interface.json").read_text())[script.name].items():
         item = functools.reduce(getattr, name.split("."), script.module)
@@ -90,6 +93,7 @@ def test_released_functions_classes_and_arguments_are_kept(script):
             assert all(each.endswith("=") for each in found[len(parameters) :]), f"{name} needs a new argument"
 
 
+@pytest.mark.scripts(*RELEASED)
 def test_flags_and_their_reference_defaults_are_kept(script):
     released = json.loads((FIXTURES / "flags.json").read_text())[script.name]
     assert json.loads(json.dumps(vars(script.module.Args()))).items() >= released.items()
@@ -99,5 +103,12 @@ def test_flags_and_their_reference_defaults_are_kept(script):
 def test_shipped_model_plays(script):
     model = ROOT / "benchmark" / "results" / script.name / "model.pt"
     args = script.module.parse_args(["--evaluate", str(model), "--eval-episodes", "1", "--eval-max-steps", "500"])
-    floor = {"ppo_lunarlander": 200, "mbpo_reacher": -8, "ddqn_metaworld": 2000}.get(script.name, 1)
+    floor = {
+        "ppo_lunarlander": 200,
+        "mbpo_reacher": -8,
+        "ddqn_metaworld": 2000,
+        "dqn_cartpole": 490,
+        "sac_mujoco": 2000,
+        "td3_mujoco": 2000,
+    }.get(script.name, 1)
     assert script.module.evaluate_model(args)["return_mean"] >= floor

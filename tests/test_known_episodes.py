@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from harness import ATARI, ATARI_Q, FLAT, logged
+from harness import ACTOR_CRITIC, ATARI, ATARI_Q, BOX, STEP_REPLAY, logged
 
 
 def test_time_limit_is_not_a_termination(script):
@@ -32,7 +32,7 @@ def test_reset_is_not_a_step(script):
     assert taken == run.result["steps"], "The steps reported are not the steps that the environments took."
 
 
-@pytest.mark.scripts("a2c_atari", "ppo_lunarlander")
+@pytest.mark.scripts("a2c_atari", "ppo_atari", "ppo_lunarlander")
 def test_advantages_stop_at_a_cut(script):
     zeros, cut = torch.zeros(4, 1), torch.tensor([[False], [True], [False], [True]])
     args = script.args(gamma=1.0, gae_lambda=1.0)
@@ -40,7 +40,7 @@ def test_advantages_stop_at_a_cut(script):
     assert advantages.flatten().tolist() == [2, 1, 2, 1], "4, 3, 2, 1 means that GAE runs across a time limit."
 
 
-@pytest.mark.scripts(*ATARI_Q, "ddqn_metaworld")
+@pytest.mark.scripts(*ATARI_Q, *STEP_REPLAY)
 def test_short_n_step_window(script):
     value = script.train("Constant", {"length": 2}, n_step=3).value()
     assert value == pytest.approx(10, abs=0.5), (
@@ -72,16 +72,19 @@ def test_scores_are_whole_unclipped_games(script):
 
 
 @pytest.mark.scripts(*ATARI)
+@pytest.mark.shared
 def test_clipping_and_life_loss_can_be_turned_off(script):
     value = script.train("Lives", clip_rewards=False, terminal_on_life_loss=False).value(0)
     assert value == pytest.approx(5 * (1 + 0.9**2 + 0.9**4), abs=0.5), "The return should span all three lives."
 
 
+@pytest.mark.shared
 def test_short_episodes_are_not_favoured(script):
     result = script.train("ShortOrLong", total_timesteps=64, num_envs=8, eval_episodes=20).result
     assert result["return_mean"] == 0.5, "Less than 0.5 means that evaluation counts the episodes that finish first."
 
 
+@pytest.mark.shared
 def test_evaluation_is_capped(script):
     result = script.train("Constant", {"length": -1}, total_timesteps=8, eval_max_steps=30).result
     assert result["returns"] == [30] * 4, "An endless episode must be cut at --eval-max-steps, and still be counted."
@@ -100,6 +103,7 @@ def test_seeds_do_not_overlap(script):
     assert not set(training[0]) & set(training[1]), "Runs with seeds 1 and 2 share environment seeds."
 
 
+@pytest.mark.shared
 def test_success_at_any_step(script):
     result = script.train("Success", total_timesteps=8).result
     assert result["success_rate"] == 1, "Success on step 3 counts, though the last step has none."
@@ -107,7 +111,7 @@ def test_success_at_any_step(script):
     assert result["lengths"] == [10] * 4, "Success must not end an episode."
 
 
-@pytest.mark.scripts("ppo_lunarlander", "mbpo_reacher")
+@pytest.mark.scripts("ppo_lunarlander", "mbpo_reacher", *ACTOR_CRITIC)
 def test_normaliser_travels_with_the_model(script):
     run = script.train("FarBit", normalize_observations=True)
     assert run.score(eval_episodes=20)["return_mean"] == 1, (
@@ -124,8 +128,12 @@ def test_pixel_normaliser_travels_with_the_model(script):
     )
 
 
-@pytest.mark.scripts(*FLAT)
+@pytest.mark.scripts("ppo_lunarlander", *BOX)
 def test_action_bounds(script):
-    run = script.train("Aim", **{"bins": 5} if script.name == "ddqn_metaworld" else {})
+    wide = {"hidden_sizes": (64, 64), "gradient_steps": 4, "policy_frequency": 8}  # A narrow critic may stay linear.
+    changes = {"ddqn_metaworld": {"bins": 5}, "sac_mujoco": wide, "td3_mujoco": wide | {"learning_rate": 3e-3}}.get(
+        script.name, {}
+    )
+    run = script.train("Aim", **changes)
     action = run.agent.act(run.observations(0))
     assert action == pytest.approx(np.array([[3]]), abs=0.25), "The best action in [0, 4] is 3. Are actions rescaled?"

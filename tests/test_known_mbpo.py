@@ -7,6 +7,7 @@ import torch
 from harness import logged
 
 pytestmark = pytest.mark.scripts("mbpo_reacher")
+with_sac = pytest.mark.scripts("mbpo_reacher", "sac_mujoco")
 
 
 def fitted(script, **changes):
@@ -93,6 +94,7 @@ def test_model_data_alone_teaches_the_policy(script):
     )
 
 
+@with_sac
 def test_log_density_of_squashed_actions(script):
     agent, states = script.agent(), torch.randn(100, 8)
     actions, log_probs = agent.sample(states)
@@ -111,8 +113,10 @@ def test_soft_target(script):
     assert found.tolist() == pytest.approx([1 + 0.9 * 2.5, 1]), "Take the lower critic, and add alpha times entropy."
 
 
+@with_sac
 def test_temperature_finds_the_target_entropy(script):
-    run = script.train("Aim", alpha=0.2, autotune=True, alpha_lr=0.03, target_entropy=-0.3, model_ratio=(0.0, 0.0))
+    plain = {"alpha_lr": 0.03, "model_ratio": (0.0, 0.0)} if script.name == "mbpo_reacher" else {"policy_frequency": 1}
+    run = script.train("Aim", alpha=0.2, autotune=True, target_entropy=-0.3, **plain)
     assert logged(run.folder, "losses/entropy")[-1] == pytest.approx(-0.3, abs=0.25), (
         "The temperature does not bring the entropy to its target. Is its loss's sign right?"
     )

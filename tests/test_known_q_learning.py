@@ -5,9 +5,11 @@ import copy
 import numpy as np
 import pytest
 import torch
+import toys
 from harness import ATARI_Q, QUANTILE, logged
 
 pytestmark = pytest.mark.scripts(*ATARI_Q)
+scalar_heads = pytest.mark.scripts(*QUANTILE, "ddqn_atari")
 MIDPOINTS = torch.tensor([0.125, 0.375, 0.625, 0.875])
 
 
@@ -24,7 +26,7 @@ def batch_of(script, size):
     return script.module.Batch(frames[0], zeros.long(), zeros, zeros + 0.9, frames[1], zeros + 1, zeros.long())
 
 
-@pytest.mark.scripts(*ATARI_Q, "ddqn_metaworld")
+@pytest.mark.scripts(*QUANTILE, "ddqn_atari", "ddqn_metaworld", "dqn_cartpole")
 @pytest.mark.parametrize(("double_q", "expected"), [(True, 2.7), (False, 4.5)])
 def test_double_q(script, double_q, expected):
     agent = script.agent(double_q=double_q, **{"dueling": False} if script.pixels else {})
@@ -43,6 +45,7 @@ def test_double_q(script, double_q, expected):
     )
 
 
+@scalar_heads
 def test_dueling(script):
     agent = script.agent(dueling=True).eval()
     frames = batch_of(script, 5).observation.numpy()
@@ -68,6 +71,7 @@ def test_noisy_layers(script):
     assert torch.equal(layer.eval()(inputs), plain), "Evaluation must use the mean weights."
 
 
+@scalar_heads
 def test_exploration(script):
     frames, rng = np.zeros((4000, 1, 8, 8), np.uint8), np.random.default_rng(0)
 
@@ -89,6 +93,7 @@ def test_exploration(script):
 
 def test_priority_weights_undo_the_bias(script):
     changes = {"num_quantiles": 16} if script.name in QUANTILE else {}
+    changes |= {"v_min": 0.0, "v_max": 1.0} if script.name == "rainbow_atari" else {}
     run = script.train("Lottery", {"chance": 0.1}, prioritized=True, priority_alpha=1.0, priority_beta=1.0, **changes)
     assert run.value() == pytest.approx(0.184 if script.name in QUANTILE else 0.1, abs=0.035), (
         "Too high a value means that rare large errors are replayed more often, but not weighted down."
@@ -115,6 +120,7 @@ def test_priority_error(script, between, expected, monkeypatch):
     )
 
 
+@pytest.mark.scripts(*ATARI_Q, "dqn_cartpole")
 @pytest.mark.parametrize("num_envs", [1, 7])
 def test_intervals_do_not_interfere(script, num_envs, monkeypatch):
     syncs, updates, compute_loss = [], [], script.module.compute_loss
@@ -184,6 +190,18 @@ def test_fractions_settle_where_the_distance_is_least(script, monkeypatch):
 
 
 @pytest.mark.scripts("fqf_atari")
+def test_learned_fractions_beat_even_ones_on_a_skewed_return_with_two_peaks(script):
+    def distance(fraction_lr):
+        run = script.train("TwoPeaks", fraction_lr=fraction_lr, kappa=0.01, num_cosines=32, batch_size=128)
+        features = run.agent.encoder(torch.from_numpy(run.observations(0)))
+        edges, midpoints, _ = run.agent.propose(features)
+        steps, grid = run.agent.quantiles(features, midpoints)[0].mean(dim=1), (torch.arange(1000) + 0.5) / 1000
+        return (steps[torch.bucketize(grid, edges[0, 1:-1])] - toys.TwoPeaks.quantile(grid)).abs().mean().item()
+
+    assert distance(3e-4) < 0.8 * distance(0.0), "The 1-Wasserstein error should fall when the fractions may move."
+
+
+@pytest.mark.scripts("fqf_atari")
 def test_neither_loss_reaches_the_other_network(script, monkeypatch):
     def reached(silenced, silence):
         agent = script.agent()
@@ -241,3 +259,62 @@ def test_plateau(script):
     assert logged(run.folder, "charts/learning_rate")[-1] == pytest.approx(1e-3), (
         "A flat negative return is no progress."
     )
+
+
+@pytest.mark.scripts("rainbow_atari")
+@pytest.mark.parametrize("seed", range(20))
+def test_projection_keeps_mass_and_mean(script, seed):
+    torch.manual_seed(seed)
+    atoms = torch.linspace(-10 * torch.rand(()), 10 * torch.rand(()), int(torch.randint(2, 60, ())))
+    returns, probabilities = 6 * torch.randn(8, 30), torch.randn(8, 30).softmax(dim=1)
+    returns[:, :10] = atoms[torch.randint(len(atoms), (8, 10))]
+    found = script.module.project(returns, probabilities, atoms)
+    assert found.sum(dim=1).tolist() == pytest.approx([1] * 8, abs=1e-4), "A return exactly on an atom loses its mass."
+    means = (probabilities * returns.clamp(atoms[0], atoms[-1])).sum(dim=1)
+    assert torch.allclose(found @ atoms, means, atol=1e-3), "The nearer atom should get the larger share."
+    assert ((script.module.project(returns[:, -1:], torch.ones(8, 1), atoms) > 1e-4).sum(dim=1) <= 2).all()
+
+
+@pytest.mark.scripts("rainbow_atari")
+@pytest.mark.parametrize(("double_q", "next_atom"), [(True, 1), (False, 2)])
+def test_rainbows_target(script, double_q, next_atom):
+    """The atoms are 0, 1 and 2. The online network prefers action 1, worth 1 to the target; action 0 is worth 2."""
+    agent = script.agent(double_q=double_q, dueling=False, num_atoms=3, v_min=0.0, v_max=2.0)
+    target, logits = copy.deepcopy(agent), torch.tensor([0.0, -1.0, -3.0])
+    set_values(agent.head.advantage, [logits[0], 0.0, logits[1], 0.0, logits[2], 50.0])
+    set_values(target.head.advantage, [0.0, 0.0, 0.0, 50.0, 50.0, 0.0])
+    shares = torch.tensor([0.1, 0.9, 0] if next_atom == 1 else [0, 0.2, 0.8])
+    error = script.module.compute_loss(agent.args, agent, target, batch_of(script, 1))[1]
+    assert error.item() == pytest.approx(-(shares @ logits.log_softmax(dim=0)).item(), abs=1e-4)
+
+
+@pytest.mark.scripts("rainbow_atari")
+@pytest.mark.parametrize("dueling", [False, True])
+def test_probabilities_of_a_lottery(script, dueling):
+    run = script.train("Lottery", {"chance": 0.3}, num_atoms=3, v_min=0.0, v_max=1.0, dueling=dueling)
+    logits = run.agent.logits(run.agent.encoder(torch.from_numpy(run.observations(0))))
+    assert logits[0].softmax(dim=0).mean(dim=1).tolist() == pytest.approx([0.7, 0, 0.3], abs=0.04)
+
+
+@pytest.mark.scripts("pqn_atari")
+def test_pqn_explores_and_normalises_every_layer(script):
+    args = script.args(end_e=0.2, exploration_steps=1000, conv_filters=(4, 4), conv_kernels=(3, 3), conv_strides=(1, 1))
+    values = torch.tensor([1.0, 0.0]).expand(4000, 2)
+    chances = [script.module.epsilon_greedy(args, values, step).float().mean() for step in (0, 500, 5000)]
+    assert chances == pytest.approx([0.5, 0.3, 0.1], abs=0.03), "Epsilon should fall linearly, then stay."
+    agent, frames = script.module.Agent(args, 2), torch.randint(256, (5, 1, 8, 8), dtype=torch.uint8)
+    for layer in (layer for layer in agent.modules() if isinstance(layer, torch.nn.Conv2d) or layer is agent.hidden):
+        before = agent(frames)
+        layer.weight.data *= 10
+        assert torch.allclose(agent(frames), before, atol=1e-2), "A layer's scale reaches Q: its norm is missing."
+
+
+@pytest.mark.scripts("dqn_cartpole")
+def test_dqns_dueling_and_exploration(script):
+    agent = script.agent(dueling=True, end_e=0.2, exploration_steps=1000)
+    states, rng = np.zeros((4000, 8), np.float32), np.random.default_rng(0)
+    set_values(agent.state_value, [10.0])
+    set_values(agent.last, [5.0, 1.0])
+    assert agent.value(states[:1]) == pytest.approx(12), "Q should be value + advantage - mean advantage."
+    chances = [script.module.explore(agent.args, agent, states, step, rng).mean() for step in (0, 500, 5000)]
+    assert chances == pytest.approx([0.5, 0.3, 0.1], abs=0.03), "Epsilon should fall linearly, then stay."

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import plant_faults
-from harness import ROOT
+from harness import ALL, ROOT
 
 
 def test_installed_command(tmp_path):
@@ -29,7 +29,7 @@ def test_installed_command(tmp_path):
         run("sweep", "--scripts", "ppo_lunarlander", "--seeds", "2", "--no-check", "--", *short).stdout
         == "1 finished\n"
     )
-    assert len(run("sweep", "smoke", "--dry-run", "--no-check").stdout.splitlines()) == 8
+    assert len(run("sweep", "smoke", "--dry-run", "--no-check").stdout.splitlines()) == len(ALL)
     assert "| LunarLander-v3 | ppo_lunarlander | 2 |" in run("report", "runs").stdout
 
 

@@ -130,3 +130,117 @@ def test_ppo_update(script, box, monkeypatch):
     assert model.logger.name_to_value["train/clip_fraction"] > 0
     for ours, their_weight in zip(weights, model.policy.parameters(), strict=True):
         assert torch.allclose(ours, their_weight, atol=2e-5)
+
+
+@pytest.mark.scripts("ppo_atari")
+def test_ppo_update_on_pixels(script, monkeypatch):
+    """Through `train` itself. Value clipping is off: the peer's lacks the maximum that CleanRL's has."""
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    class Trunk(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 32)
+            nn = torch.nn
+            self.layers = nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 32), nn.ReLU())
+
+        def forward(self, frames):
+            return self.layers(frames)
+
+    options = {"num_steps": 64, "minibatch_size": 64, "update_epochs": 4, "terminal_on_life_loss": False}
+    agent, steps, orders = script.agent(**options), [], [torch.randperm(256) for _ in range(4)]
+    ours, theirs = iter(orders), iter((order % 4 * 64 + order // 4).numpy() for order in orders)
+    record = script.module.Run.record
+    monkeypatch.setattr(script.module.Run, "record", lambda run, step: steps.append(step) or record(run, step))
+    monkeypatch.setattr(torch, "randperm", lambda *_, **__: next(ours))
+    trained = script.train(total_timesteps=256, **options).agent
+
+    network = {"net_arch": [], "features_extractor_class": Trunk}
+    options = {"n_steps": 64, "batch_size": 64, "n_epochs": 4, "ent_coef": 0.01, "policy_kwargs": network}
+    model = peer(PPO, DummyVecEnv([pixel_env] * 4), learning_rate=5e-3, **options)
+    copy_weights(agent.parameters(), model.policy.parameters())
+    model.actions = torch.tensor(np.array([step.action for step in steps]))
+    fill(model, steps)
+    monkeypatch.setattr(np.random, "permutation", lambda _: next(theirs))
+    model.train()
+    assert model.logger.name_to_value["train/clip_fraction"] > 0
+    for our_weight, their_weight in zip(trained.parameters(), model.policy.parameters(), strict=True):
+        assert torch.allclose(our_weight.flatten(), their_weight.flatten(), atol=1e-4)
+
+
+def flat_batches(script, model, box):
+    """The same random transitions as our batch, and as the only sample of the peer's replay."""
+    from stable_baselines3.common.type_aliases import ReplayBufferSamples
+
+    states, actions = torch.randn(2, 32, 8), torch.rand(32, 1) * 2 - 1 if box else torch.randint(2, (32, 1))
+    rewards, dones = 0.2 * torch.randn(32), (torch.rand(32) < 0.3).float()
+    samples = ReplayBufferSamples(states[0], actions, states[1], dones[:, None], rewards[:, None])
+    model.replay_buffer.sample = lambda *_, **__: samples
+    return script.module.Batch(states[0], actions.float(), rewards, 0.9 * (1 - dones), states[1])
+
+
+def with_other_weights(agent):
+    target = copy.deepcopy(agent)
+    for weight in target.parameters():
+        weight.data += 0.02 * torch.randn_like(weight)
+    return target
+
+
+@pytest.mark.scripts("dqn_cartpole")
+def test_dqn_update(script, monkeypatch):
+    """The peer is given the squared error in place of its Huber loss."""
+    from stable_baselines3 import DQN
+
+    agent = script.agent()
+    target = with_other_weights(agent)
+    model = peer(DQN, toys.Walk(), buffer_size=10, learning_rate=1e-2, policy_kwargs={"net_arch": [32]})
+    copy_weights(agent.parameters(), model.q_net.parameters())
+    copy_weights(target.parameters(), model.q_net_target.parameters())
+    batch, optimizer = flat_batches(script, model, box=False), script.module.Adam(agent.parameters(), 1e-2)
+    monkeypatch.setattr(torch.nn.functional, "smooth_l1_loss", torch.nn.functional.mse_loss)
+    for _ in range(3):
+        model.train(gradient_steps=1, batch_size=32)
+        loss = script.module.update(agent.args, agent, target, optimizer, batch)["td_loss"]
+        assert loss.item() == pytest.approx(model.logger.name_to_value["train/loss"], rel=1e-4)
+    for ours, theirs in zip(agent.parameters(), model.q_net.parameters(), strict=True):
+        assert torch.allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.scripts("sac_mujoco", "td3_mujoco")
+def test_actor_critic_update(script, monkeypatch):
+    """Four updates, so that Adam's steps depend on the gradients' sizes and not only on their signs."""
+    from stable_baselines3 import SAC, TD3
+
+    sac, module = script.name == "sac_mujoco", script.module
+    agent = script.agent(**{"alpha": 1.0, "autotune": True} if sac else {})
+    target = with_other_weights(agent)
+    options = {"buffer_size": 10, "learning_rate": 1e-2, "tau": 0.4, "policy_kwargs": {"net_arch": [32]}}
+    model = peer(SAC if sac else TD3, toys.Walk(box=True), **options)
+
+    def in_their_order(network):
+        critics = [weight[member].squeeze().t() for member in range(2) for weight in network.critics.parameters()]
+        *body, weight, bias = network.actor.parameters()
+        return [*body, *([weight[0], bias[0], weight[1], bias[1]] if sac else [weight, bias]), *critics]
+
+    theirs = [*model.actor.parameters(), *model.critic.parameters()]
+    their_targets = [*([] if sac else model.actor_target.parameters()), *model.critic_target.parameters()]
+    copy_weights(in_their_order(agent), theirs)
+    copy_weights(in_their_order(target)[-len(their_targets) :], their_targets)
+    batches = module.Batch(*(column[None] for column in flat_batches(script, model, box=True)))
+    parts = {"actor": agent.actor.parameters(), "critics": agent.critics.parameters()}
+    parts |= {"alpha": [agent.log_alpha_factor]} if sac else {}
+    optimizers, noise = {name: module.Adam(each, 1e-2) for name, each in parts.items()}, 2 * torch.randn(32, 1)
+    monkeypatch.setattr(torch, "randn_like", lambda _: noise)
+    monkeypatch.setattr(torch.distributions.normal, "_standard_normal", lambda *_, **__: noise)
+    monkeypatch.setattr(torch.Tensor, "normal_", lambda _, mean, deviation: deviation * noise)
+    noise /= 2 if sac else 1  # The peer's log density is only close where tanh is far from 1.
+    for count in range(1, 5):
+        model.train(gradient_steps=1, batch_size=32)
+        logged = module.update(agent.args, agent, target, optimizers, batches, with_actor=sac or count % 2 == 0)
+    for name in ("critic_loss", "actor_loss"):
+        assert logged[name].item() == pytest.approx(model.logger.name_to_value[f"train/{name}"], rel=1e-3)
+    assert not sac or agent.log_alpha_factor.item() == pytest.approx(model.log_ent_coef.item(), abs=1e-5)
+    ours = [*in_their_order(agent), *in_their_order(target)[-len(their_targets) :]]
+    for our_weight, their_weight in zip(ours, [*theirs, *their_targets], strict=True):
+        assert torch.allclose(our_weight.flatten(), their_weight.flatten(), atol=2e-4)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from harness import ATARI_Q
+from harness import ATARI_Q, STEP_REPLAY
 
 
 def play(script, args, rng, steps, lengths):
@@ -47,7 +47,7 @@ def naive_window(record, start, args):
     return total, discount, following
 
 
-@pytest.mark.scripts(*ATARI_Q, "ddqn_metaworld")
+@pytest.mark.scripts(*ATARI_Q, *STEP_REPLAY)
 @pytest.mark.parametrize("num_envs", [1, 3])
 @pytest.mark.parametrize(("n_step", "lengths"), [(1, [5]), (3, [5]), (2, [1, 2, 9]), (5, [1, 3, 30])])
 def test_every_sample_is_what_the_actor_saw(script, num_envs, n_step, lengths):
@@ -100,7 +100,7 @@ def test_sampling_follows_priorities(script):
     assert torch.allclose(again.weight.double(), weights / weights.max(), atol=1e-4), "Weights are not P ** -beta."
 
 
-@pytest.mark.scripts("a2c_atari", "ppo_lunarlander")
+@pytest.mark.scripts("a2c_atari", "ppo_atari", "ppo_lunarlander")
 @pytest.mark.parametrize("seed", range(5))
 def test_gae_is_a_discounted_sum_of_errors(script, seed):
     torch.manual_seed(seed)
@@ -116,6 +116,27 @@ def test_gae_is_a_discounted_sum_of_errors(script, seed):
                 break
     found = script.module.gae(rewards, values, next_values, terminated, truncated, args)
     assert torch.allclose(found, expected, atol=1e-5), "Advantages are not the sum of (gamma lambda) ** k TD errors."
+
+
+@pytest.mark.scripts("pqn_atari")
+@pytest.mark.parametrize("seed", range(20))
+def test_lambda_returns_are_a_mixture_of_n_step_returns(script, seed):
+    torch.manual_seed(seed)
+    gamma, q_lambda = torch.rand(2).tolist()
+    (rewards, next_values), (terminated, truncated) = torch.randn(2, 12, 3), torch.rand(2, 12, 3) < 0.15
+    expected = torch.zeros(12, 3)
+    for start, env in np.ndindex(12, 3):
+        total = 0.0
+        for steps, time in enumerate(range(start, 12)):
+            total += gamma**steps * rewards[time, env]
+            n_step_return = total + (0 if terminated[time, env] else gamma ** (steps + 1) * next_values[time, env])
+            last = terminated[time, env] or truncated[time, env] or time == 11
+            expected[start, env] += q_lambda**steps * (1 if last else 1 - q_lambda) * n_step_return
+            if last:
+                break
+    args = script.args(gamma=gamma, q_lambda=q_lambda)
+    found = script.module.lambda_returns(rewards, next_values, terminated, truncated, args)
+    assert torch.allclose(found, expected, atol=1e-5), "A return crosses an episode's end, or has the wrong weights."
 
 
 @pytest.mark.scripts("fqf_atari", "ppo_lunarlander", "mbpo_reacher")

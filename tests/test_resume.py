@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from harness import ATARI_Q, FLAT, contents, curves, same_weights
+from harness import ATARI_Q, FLAT, ONE_OF_EACH, contents, curves, same_weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 STATEFUL = {name: dict(prioritized=True, noisy=True, n_step=3, double_q=True, buffer_size=200) for name in ATARI_Q}
@@ -24,6 +24,10 @@ STATEFUL["ppo_lunarlander"] = dict(normalize_observations=True, normalize_reward
 STATEFUL["mbpo_reacher"] = dict(normalize_observations=True, alpha=0.2, autotune=True, model_frequency=90)
 STATEFUL["mbpo_reacher"] |= dict(model_epochs=2, rollout_length=(1, 3), schedule_steps=300, num_elites=2)
 STATEFUL["ddqn_metaworld"] = dict(n_step=3, buffer_size=200, save_every=200)
+STATEFUL["ppo_atari"] = STATEFUL["pqn_atari"] = dict(frame_stack=2, normalize_steps=400, minibatch_size=12)
+STATEFUL["dqn_cartpole"] = dict(n_step=3, buffer_size=200, double_q=True, dueling=True)
+STATEFUL["td3_mujoco"] = dict(n_step=3, buffer_size=200, normalize_observations=True, policy_frequency=3)
+STATEFUL["sac_mujoco"] = STATEFUL["td3_mujoco"] | dict(alpha=0.2, autotune=True, dropout=0.1, layer_norm=True)
 LOST = "The resumed run differs from an unbroken one. Is all state that changes listed in `checkpointed`?"
 
 
@@ -62,7 +66,7 @@ def test_every_kind_of_stop(script):
 
 
 @pytest.mark.shipped
-@pytest.mark.scripts("fqf_atari", *FLAT)
+@pytest.mark.scripts("sac_mujoco", *(pytest.param(name, marks=pytest.mark.shared) for name in ONE_OF_EACH))
 def test_compiled_update_resumes_exactly(script):
     unbroken = start(script, compile=True, log_dir=script.log_dir.with_name("unbroken")).wait()
     assert (unbroken.code, "uncompiled" in unbroken.err) == (0, False), unbroken.err
@@ -88,12 +92,13 @@ def fill_the_disk(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
+@pytest.mark.shared
 def test_failures_leave_the_checkpoint_whole(script):
     assert start(script, f"200:{signal.SIGTERM:d}").wait().code == 75
     checkpoint = (script.folder() / "checkpoint.pt").read_bytes()
     for code, words, options in [
         (-9, "", {"before": die_while_saving}),
-        (1, "NaN", {"learning_rate": 1e30, "log_dir": script.log_dir.with_name("diverged")}),
+        (1, "NaN", {script.rate: 1e30, "log_dir": script.log_dir.with_name("diverged")}),
         (1, "NaN", {"fault": "75:nan"}),
         (1, "the toy broke", {"fault": "75:raise"}),
     ]:
@@ -106,6 +111,7 @@ def test_failures_leave_the_checkpoint_whole(script):
     assert_same_as_unbroken(script)
 
 
+@pytest.mark.shared
 def test_kills_at_random_moments(script):
     rng = random.Random(0)
     for _ in range(4):  # It saves at every step, so most kills land inside a save.
@@ -206,6 +212,7 @@ def test_watching_changes_nothing(script):
     )
 
 
+@pytest.mark.shared
 def test_environment_that_does_not_replay_gets_one_warning(script):
     flags = script.flags("Unseeded", total_timesteps=400)
     assert script.run([*flags, "--max-minutes", 1e-9]).code == 75
@@ -213,6 +220,7 @@ def test_environment_that_does_not_replay_gets_one_warning(script):
     assert (resumed.code, resumed.err.count("did not replay")) == (0, 1), resumed.err
 
 
+@pytest.mark.shared
 def test_a_moved_run_goes_on_with_its_own_script(script, tmp_path):
     assert start(script, f"200:{signal.SIGTERM:d}").wait().code == 75
     script.log_dir = Path(shutil.move(script.log_dir, tmp_path / "moved é"))
@@ -226,6 +234,9 @@ def test_a_moved_run_goes_on_with_its_own_script(script, tmp_path):
 REAL = {
     "ppo_lunarlander": dict(total_timesteps=900, num_steps=50),
     "mbpo_reacher": dict(total_timesteps=240),
+    "sac_mujoco": dict(total_timesteps=240),
+    "td3_mujoco": dict(total_timesteps=240),
+    "dqn_cartpole": dict(total_timesteps=240),
     "ddqn_metaworld": dict(total_timesteps=2400, num_envs=2, vary_positions=True, action_repeat=4, train_frequency=40),
 }
 

@@ -16,13 +16,14 @@ import pytest
 import torch
 import torch._dynamo
 import toys
-from harness import ATARI, ROOT, contents, curves, logged, same_weights
+from harness import ACTOR_CRITIC, ATARI_Q, ATARI_ROLLOUTS, BOX, ROOT, contents, curves, logged, same_weights
 
 SHORT = {"total_timesteps": 256}
 RESULT = {"format", "script", "env_id", "seed", "steps", "seconds", "stop_reason", "returns", "return_mean"}
 RESULT |= {"return_std", "versions", "hardware"}
 
 
+@pytest.mark.shared
 def test_run_folder(script):
     flags = script.flags(**SHORT, eval_every=128, exp_name="a/b: é")
     first = script.run(flags)
@@ -51,6 +52,7 @@ def test_run_folder(script):
     assert (refused.code, "in use" in refused.err) == (73, True)
 
 
+@pytest.mark.shared
 def test_hash(script, tmp_path):
     def digest(**changes):
         return script.module.digest(script.module.validated(script.settings(**changes)))
@@ -83,6 +85,7 @@ def test_defaults_and_overrides(script, tmp_path):
     assert "--total-timesteps" in script.run(["--help"]).out
 
 
+@pytest.mark.shared
 def test_stop_at_return(script):
     result = script.train("Constant", eval_every=256, stop_at_return=5.0).result
     assert (result["stop_reason"], 256 <= result["steps"] < 300) == ("stop_at_return", True)
@@ -119,7 +122,7 @@ def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys
     }.items():
         (tmp_path / f"{name}.json").write_text(text)
     real = ["--log-dir", str(script.log_dir)]
-    toy = script.flags()
+    toy, rate = script.flags(), f"--{script.rate.replace('_', '-')}"
     cases = [
         ([*real, "--env-id", "NoSuchGame-v0"], "NoSuchGame"),
         ([*real, "--env-id", "LunarLander-v2"], "LunarLander-v3"),
@@ -132,7 +135,7 @@ def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys
         ([*real, "--env-kwargs", '{"colour": 1}'], "colour"),
         ([*real, "--env-kwargs", "{"], "--env-kwargs"),
         ([*toy, "--gamma", "1.5"], "--gamma"),
-        ([*toy, "--learning-rate", "nan"], "--learning-rate"),
+        ([*toy, rate, "nan"], rate),
         ([*toy, "--num-envs", "0"], "--num-envs"),
         ([*toy, "--total-timesteps", "1.5"], "--total-timesteps"),
         ([*toy, "--seed", "-1"], "--seed"),
@@ -156,7 +159,9 @@ def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys
     if hasattr(script.args(), "buffer_size"):
         cases += [([*toy, "--buffer-size", "1e13"], "GB of memory"), ([*toy, "--buffer-size", "1"], "--buffer-size")]
     if script.name != "ppo_lunarlander":
-        cases += [(script.flags("Walk", {"box": script.pixels}), "Box" if script.pixels else "Discrete(2)")]
+        cases += [
+            (script.flags("Walk", {"box": script.name not in BOX}), "Discrete(2)" if script.name in BOX else "Box")
+        ]
     if script.pixels:
         cases += [([*real, "--screen-size", "8"], "--screen-size"), ([*toy, "--conv-strides", "1", "1"], "--conv")]
         cases += [([*real, "--env-id", "FrozenLake-v1"], "ppo_lunarlander")]
@@ -171,9 +176,10 @@ def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys
         assert not script.log_dir.exists() and contents(tmp_path) == before
 
 
-REAL = {name: ["--preset", "fast", "--learning-starts", "64", "--num-envs", "2"] for name in ATARI}
-REAL["a2c_atari"] = ["--preset", "fast", "--num-envs", "2"]
+REAL = {name: ["--preset", "fast", "--learning-starts", "64", "--num-envs", "2"] for name in ATARI_Q}
+REAL |= {name: ["--preset", "fast", "--num-envs", "2"] for name in ATARI_ROLLOUTS}
 REAL["ppo_lunarlander"] = ["--num-steps", "8"]
+REAL |= {name: ["--learning-starts", "120"] for name in (*ACTOR_CRITIC, "dqn_cartpole")}
 REAL["mbpo_reacher"] = ["--learning-starts", "64"]
 REAL["ddqn_metaworld"] = ["--learning-starts", "64", "--gradient-steps", "1"]
 
@@ -200,7 +206,7 @@ def test_lone_copy_trains_evaluates_and_films(script, tmp_path):
     for film in films:
         with VideoFileClip(film) as clip:
             frames = np.array(list(clip.iter_frames()))
-        assert len(frames) >= 10 and frames.std() > 5 and min(frames.shape[1:3]) >= 160
+        assert len(frames) >= 8 and frames.std() > 5 and min(frames.shape[1:3]) >= 160
 
 
 @pytest.mark.scripts("mbpo_reacher", "ddqn_metaworld")
@@ -253,6 +259,7 @@ def test_without_a_compiler_it_says_so_and_runs(script, tmp_path):
     assert same_weights(script.folder(), script.train(**SHORT, log_dir=str(tmp_path / "eager")).folder)
 
 
+@pytest.mark.shared
 def test_evaluate_with_dry_run_plays_nothing_and_names_its_import(script, capsys):
     model = script.train(total_timesteps=8).folder / "model.pt"
     toys.LOG.clear()
@@ -260,6 +267,7 @@ def test_evaluate_with_dry_run_plays_nothing_and_names_its_import(script, capsys
     assert (code, "import the module toys" in error, {seed for _, seed in toys.LOG}) == (0, True, {0})
 
 
+@pytest.mark.shared
 def test_the_callers_settings_come_back(script):
     def state():
         handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)

@@ -105,6 +105,17 @@ class Lottery(Toy):
         return draw if self.chance is None else float(draw < self.chance), True, False
 
 
+class TwoPeaks(Lottery):
+    """Mostly a little above 0, and one time in eight a little above 2."""
+
+    @staticmethod
+    def quantile(fraction):
+        return 0.1 * fraction + 2 * (fraction > 0.875)
+
+    def play(self, choice):
+        return self.quantile(super().play(choice)[0]), True, False
+
+
 class Gamble(Toy):
     """A step that pays nothing, then the choice of a `sure` reward (0) or a fair 0/1 coin (1)."""
 
