@@ -712,38 +712,58 @@ def check_restored(observations: np.ndarray, saved: Tensor, same_rewards: bool =
 # ---- Evaluation and saved models ----
 
 
+class _Episode:
+    """An evaluation episode. Beside others, it keeps a stream of torch's random numbers to itself."""
+
+    def __init__(self, env: gym.Env, seed: int, alone: bool) -> None:
+        _seed(seed)
+        self.env, self.score, self.length, self.flags, self.ended = env, 0.0, 0, list[Any](), False
+        self.observation, self.info = _begin(env, seed)
+        self.stream = None if alone else torch.get_rng_state()
+
+    def step(self, action: Any) -> None:
+        with torch.random.fork_rng([], enabled=self.stream is not None):
+            if self.stream is not None:
+                torch.set_rng_state(self.stream)
+            self.observation, _, terminated, truncated, info = self.env.step(action)
+            self.stream = None if self.stream is None else torch.get_rng_state()
+        self.info, self.ended = dict(info, episode_start=False), terminated or truncated
+        self.score = self.env.get_wrapper_attr("own_return")
+        self.length += info.get("simulator_steps", 1)
+        self.flags += np.ravel(info.get("success", info.get("is_success", []))).tolist()
+
+
 def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
-    """Play whole episodes in an environment of their own, leaving the agent and the random generators alone."""
-    films = args.capture_video if videos else 0
+    """Play whole episodes in environments of their own, leaving the agent and the random generators alone."""
+    films, episodes = args.capture_video if videos else 0, list[_Episode]()
     held = filter(torch.is_tensor, pytree.tree_leaves([vars(module) for module in agent.modules()]))
     detached = {id(each): each.detach().clone() for each in held if not each.is_leaf}  # which deepcopy would refuse
     agent, takes_infos = copy.deepcopy(agent, detached).eval(), "infos" in inspect.signature(agent.act).parameters
-    returns, lengths, successes, cut = [], [], [], 0
-    with _tuned(args, agent), ExitStack() as stack:
+    with _tuned(args, agent), ExitStack() as stack, tqdm(unit="step", leave=False, disable=None, delay=1) as bar:
         stack.callback(_set_generators, args, _generators(args))
-        seeds = range(first_seed, first_seed + args.eval_episodes)
-        for index, seed in enumerate(
-            stack.enter_context(tqdm(seeds, "evaluating", leave=False, disable=None, delay=1))
-        ):
-            if index in (0, films):
+        while seeds := range(first_seed + len(episodes), first_seed + args.eval_episodes):
+            filming = len(episodes) < films
+            if len(episodes) in (0, films):
                 _seed(first_seed)  # An environment may draw random numbers as it is made.
-                env = stack.enter_context(closing(_scored(make_env(args, evaluation=True, film=index < films))))
-            _seed(seed)
-            (observation, info), length, flags, ended = _begin(env, seed), 0, list[Any](), False
-            with camera(env, videos / f"{digest(args)}-{seed}.mp4" if videos and index < films else None) as shoot:
-                while not ended and length < args.eval_max_steps:
+                envs = [stack.enter_context(closing(_scored(make_env(args, evaluation=True, film=filming))))]
+                if hasattr(envs[0].unwrapped, "emulators") and not (filming or takes_infos):  # Its seed decides a game.
+                    envs += [stack.enter_context(closing(make_env(args, evaluation=True))) for _ in seeds[1:32]]
+            group = [_Episode(env, seed, len(envs) == 1) for env, seed in zip(envs, seeds, strict=False)]
+            with camera(envs[0], videos / f"{digest(args)}-{seeds[0]}.mp4" if videos and filming else None) as shoot:
+                while playing := [each for each in group if not each.ended and each.length < args.eval_max_steps]:
                     if STOP:
                         raise Paused
                     shoot()
-                    actions = agent.act(np.array([observation]), **{"infos": [info]} if takes_infos else {})
-                    observation, _, terminated, truncated, info = env.step(actions[0])
-                    info, ended = dict(info, episode_start=False), terminated or truncated
-                    length += info.get("simulator_steps", 1)
-                    flags += np.ravel(info.get("success", info.get("is_success", []))).tolist()
-            returns.append(finite(env.get_wrapper_attr("own_return"), "an evaluation return"))
-            lengths.append(length)
-            successes.append(flags)
-            cut += not ended
+                    infos = {"infos": [each.info for each in playing]} if takes_infos else {}
+                    actions = agent.act(np.array([each.observation for each in playing]), **infos)
+                    for each, action in zip(playing, actions, strict=True):
+                        each.step(action)
+                    bar.desc = f"evaluated {len(episodes) + len(group) - len(playing)} of {args.eval_episodes}"
+                    bar.update(len(playing))
+            episodes += group
+    returns = finite([each.score for each in episodes], "an evaluation return")
+    lengths, successes = [each.length for each in episodes], [each.flags for each in episodes]
+    cut = sum(not each.ended for each in episodes)
     if cut:
         say(f"warning: {cut} of {len(returns)} episodes were cut and scored as they stood; raise --eval-max-steps")
     scores = {"returns": returns, "lengths": lengths, "cut_episodes": cut}

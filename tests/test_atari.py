@@ -159,6 +159,19 @@ def test_a_wrapper_reaches_training_but_not_the_score(script, monkeypatch):
     assert run.result["returns"] == [0]
 
 
+@pytest.mark.shared
+def test_games_side_by_side_score_as_they_do_alone(script, monkeypatch):
+    options = SCREEN | {"eval_episodes": 3, "eval_max_steps": 400, "eval_epsilon": 0.5}
+    agent, batches = script.agent(None, env_id="ALE/Breakout-v5", **options), []
+    act = type(agent).act
+    monkeypatch.setattr(type(agent), "act", lambda self, frames: batches.append(len(frames)) or act(self, frames))
+    together = script.module.evaluate(agent.args, agent, 7)
+    assert batches[0] == len(set(together["lengths"])) == 3
+    alone = [script.module.evaluate(replace(agent.args, eval_episodes=1), agent, seed) for seed in (7, 8, 9)]
+    for key in ("returns", "lengths"):
+        assert together[key] == [each[key][0] for each in alone]
+
+
 FULL_REPLAY = """
 import resource, runpy, sys
 script = runpy.run_path(sys.argv[1])
