@@ -988,6 +988,15 @@ class _Episode:
         self.flags += np.ravel(info.get("success", info.get("is_success", []))).tolist()
 
 
+def _independent(args: Args, agent: Agent, env: Any) -> bool:
+    """Whether games may be played side by side: on the native emulator, with no added wrapper and no sampling agent."""
+    if not (isinstance(env.env, Scored) and hasattr(env.env.env, "emulators")):
+        return False
+    before = _generators(args)
+    agent.act(np.zeros((1, *env.observation_space.shape), np.uint8))
+    return all(pytree.tree_leaves(pytree.tree_map(np.array_equal, before, _generators(args))))
+
+
 def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
     """Play whole episodes in environments of their own, leaving the agent and the random generators alone."""
     films, episodes = args.capture_video if videos else 0, list[_Episode]()
@@ -1001,7 +1010,7 @@ def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = No
             if len(episodes) in (0, films):
                 _seed(first_seed)  # An environment may draw random numbers as it is made.
                 envs = [stack.enter_context(closing(_scored(make_env(args, evaluation=True, film=filming))))]
-                if hasattr(envs[0].unwrapped, "emulators") and not (filming or takes_infos):  # Its seed decides a game.
+                if not (filming or takes_infos) and _independent(args, agent, envs[0]):
                     envs += [stack.enter_context(closing(make_env(args, evaluation=True))) for _ in seeds[1:32]]
             group = [_Episode(env, seed, len(envs) == 1) for env, seed in zip(envs, seeds, strict=False)]
             with camera(envs[0], videos / f"{digest(args)}-{seeds[0]}.mp4" if videos and filming else None) as shoot:

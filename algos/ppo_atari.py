@@ -12,7 +12,7 @@ share one network. A step's probability ratio, new policy over old, earns nothin
 the same steps can be learned from more than once. The reference settings are those of CleanRL.
 
 Departures: a time limit is bootstrapped, not taken for a termination; evaluation is greedy; the value's weight of 0.25
-is CleanRL's 0.5, which multiplies half the squared error.
+is CleanRL's 0.5, which multiplies half the squared error; FIRE is not pressed after a lost life.
 On a GPU that has bfloat16 the wide layers run in it, unless `--precision fp32`.
 
     python algos/ppo_atari.py --env-id PongNoFrameskip-v4 --preset fast
@@ -149,7 +149,7 @@ PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast",
-        total_timesteps=1_200_000,
+        total_timesteps=800_000,
         num_envs=16,
         screen_size=42,
         conv_filters=(16, 32, 32),
@@ -816,6 +816,15 @@ class _Episode:
         self.flags += np.ravel(info.get("success", info.get("is_success", []))).tolist()
 
 
+def _independent(args: Args, agent: Agent, env: Any) -> bool:
+    """Whether games may be played side by side: on the native emulator, with no added wrapper and no sampling agent."""
+    if not (isinstance(env.env, Scored) and hasattr(env.env.env, "emulators")):
+        return False
+    before = _generators(args)
+    agent.act(np.zeros((1, *env.observation_space.shape), np.uint8))
+    return all(pytree.tree_leaves(pytree.tree_map(np.array_equal, before, _generators(args))))
+
+
 def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
     """Play whole episodes in environments of their own, leaving the agent and the random generators alone."""
     films, episodes = args.capture_video if videos else 0, list[_Episode]()
@@ -829,7 +838,7 @@ def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = No
             if len(episodes) in (0, films):
                 _seed(first_seed)  # An environment may draw random numbers as it is made.
                 envs = [stack.enter_context(closing(_scored(make_env(args, evaluation=True, film=filming))))]
-                if hasattr(envs[0].unwrapped, "emulators") and not (filming or takes_infos):  # Its seed decides a game.
+                if not (filming or takes_infos) and _independent(args, agent, envs[0]):
                     envs += [stack.enter_context(closing(make_env(args, evaluation=True))) for _ in seeds[1:32]]
             group = [_Episode(env, seed, len(envs) == 1) for env, seed in zip(envs, seeds, strict=False)]
             with camera(envs[0], videos / f"{digest(args)}-{seeds[0]}.mp4" if videos and filming else None) as shoot:

@@ -10,10 +10,10 @@
 Hessel et al. 2017, "Rainbow: Combining Improvements in Deep Reinforcement Learning", arXiv 1710.02298, over C51
 (Bellemare et al. 2017, arXiv 1707.06887). The network gives each action a distribution over N returns, the atoms. Its
 target is the next state's distribution, moved by reward and discount and shared out among the nearest atoms.
-`--no-double-q --no-dueling --no-noisy --no-prioritized --n-step 1` gives C51.
+`--no-double-q --no-dueling --no-noisy --no-prioritized --n-step 1` gives C51, at Rainbow's settings.
 
-Departures: a priority is the cross-entropy, not the KL divergence; play is random until learning starts; evaluation
-plays 30 games, without the layers' noise.
+Departures: a priority is the cross-entropy, not the KL divergence; play is random until learning starts; the noise is
+not drawn again to choose the next action; evaluation plays 30 games, without the layers' noise.
 On a GPU that has bfloat16 the wide layers run in it, unless `--precision fp32`.
 
     python algos/rainbow_atari.py --env-id PongNoFrameskip-v4 --preset fast
@@ -126,9 +126,9 @@ class Args:
     priority_beta: Fraction = 0.4  # initial exponent of the importance weights; it rises to 1
 
     # Exploration
-    start_e: Fraction = 1.0  # initial epsilon: the chance of a random action
-    end_e: Fraction = 0.01  # final epsilon; with --init-from, the epsilon throughout
-    exploration_steps: PositiveInt = 250_000  # steps over which epsilon falls from --start-e to --end-e
+    start_e: Fraction = 1.0  # with --no-noisy, initial epsilon: the chance of a random action
+    end_e: Fraction = 0.01  # with --no-noisy, final epsilon; with --init-from, the epsilon throughout
+    exploration_steps: PositiveInt = 250_000  # with --no-noisy, steps over which epsilon falls to --end-e
 
     # Evaluation
     eval_every: NonNegativeInt = 250_000  # steps between evaluations; 0: only the final one
@@ -985,6 +985,15 @@ class _Episode:
         self.flags += np.ravel(info.get("success", info.get("is_success", []))).tolist()
 
 
+def _independent(args: Args, agent: Agent, env: Any) -> bool:
+    """Whether games may be played side by side: on the native emulator, with no added wrapper and no sampling agent."""
+    if not (isinstance(env.env, Scored) and hasattr(env.env.env, "emulators")):
+        return False
+    before = _generators(args)
+    agent.act(np.zeros((1, *env.observation_space.shape), np.uint8))
+    return all(pytree.tree_leaves(pytree.tree_map(np.array_equal, before, _generators(args))))
+
+
 def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
     """Play whole episodes in environments of their own, leaving the agent and the random generators alone."""
     films, episodes = args.capture_video if videos else 0, list[_Episode]()
@@ -998,7 +1007,7 @@ def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = No
             if len(episodes) in (0, films):
                 _seed(first_seed)  # An environment may draw random numbers as it is made.
                 envs = [stack.enter_context(closing(_scored(make_env(args, evaluation=True, film=filming))))]
-                if hasattr(envs[0].unwrapped, "emulators") and not (filming or takes_infos):  # Its seed decides a game.
+                if not (filming or takes_infos) and _independent(args, agent, envs[0]):
                     envs += [stack.enter_context(closing(make_env(args, evaluation=True))) for _ in seeds[1:32]]
             group = [_Episode(env, seed, len(envs) == 1) for env, seed in zip(envs, seeds, strict=False)]
             with camera(envs[0], videos / f"{digest(args)}-{seeds[0]}.mp4" if videos and filming else None) as shoot:

@@ -11,8 +11,9 @@ Haarnoja et al. 2018, "Soft Actor-Critic Algorithms and Applications", arXiv 181
 plus the policy's entropy from replayed steps. The actor, a squashed Gaussian, climbs the lower of the two, and the
 entropy's weight is tuned to keep the policy random enough. The reference settings are those of CleanRL.
 
-Departures: the log standard deviation is clamped to its range, as in Stable-Baselines3, where CleanRL squashes it;
-critics and entropy see actions in [-1, 1], whatever their bounds; evaluation takes the Gaussian's mean.
+Departures, the first two as in Stable-Baselines3: the log standard deviation is clamped to its range, not squashed;
+the temperature's loss is linear in its logarithm; critics and entropy see actions in [-1, 1], whatever their bounds;
+an n-step return has no entropy bonus inside its window; evaluation takes the Gaussian's mean.
 
     python algos/sac_mujoco.py --env-id HalfCheetah-v5 --preset fast
     python algos/sac_mujoco.py --evaluate runs/<run>/model.pt --capture-video 1
@@ -98,8 +99,9 @@ class Args:
     gamma: Fraction = 0.99  # discount factor of future rewards
     n_step: Size = 1  # rewards summed before bootstrapping
     tau: Fraction = 0.005  # share of the critics mixed into their targets at each update
-    alpha: NonNegativeFloat = 1.0  # the temperature, or its first value: weight of the policy's entropy
-    autotune: bool = True  # tune the temperature toward --target-entropy
+    autotune: bool = True  # tune the temperature, the weight of the policy's entropy, toward --target-entropy
+    alpha: NonNegativeFloat = 0.2  # the temperature with --no-autotune
+    initial_alpha: PositiveFloat = 1.0  # the temperature's first value with --autotune
     target_entropy: float | None = None  # the policy's wanted entropy; None: minus the action size
     policy_lr: NonNegativeFloat = 3e-4  # Adam's learning rate for the actor
     q_lr: NonNegativeFloat = 1e-3  # Adam's learning rate for the critics and the temperature
@@ -108,7 +110,7 @@ class Args:
     train_frequency: PositiveInt = 1  # steps between rounds of updates
     gradient_steps: PositiveInt = 1  # critic updates in each round of --train-frequency
     policy_frequency: PositiveInt = 2  # critic updates between the actor's turns
-    policy_steps: Annotated[int, pydantic.Field(ge=1, le=8)] = 2  # updates in each of the actor's turns
+    policy_steps: PositiveInt | None = None  # updates in each of the actor's turns; None: --policy-frequency
 
     # Evaluation
     eval_every: NonNegativeInt = 100_000  # steps between evaluations; 0: only the final one
@@ -151,9 +153,10 @@ PRESETS = {
         normalize_observations=True,
         n_step=3,
         tau=0.01,
-        alpha=0.2,
+        initial_alpha=0.2,
         policy_lr=1e-3,
         anneal_fraction=0.5,
+        batch_size=128,
         train_frequency=4,
         gradient_steps=2,
         policy_steps=1,
@@ -204,7 +207,10 @@ class Agent(nn.Module):
         self.actor = mlp([observation_size, *args.hidden_sizes, 2 * len(low)], nn.Linear, nn.ReLU)
         sizes = [observation_size + len(low), *args.hidden_sizes, 1]
         self.critics = mlp(sizes, partial(BatchedLinear, 2), nn.ReLU, args.layer_norm, args.dropout)
-        self.log_alpha_factor = nn.Parameter(torch.zeros(()))  # the temperature is args.alpha times its exponential
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(args.initial_alpha)))
+
+    def alpha(self) -> Tensor:
+        return self.log_alpha.detach().exp() if self.args.autotune else self.log_alpha.new_full((), self.args.alpha)
 
     def inputs(self, observations: Tensor) -> Tensor:
         return self.moments(observations) if self.args.normalize_observations else observations.float()
@@ -242,10 +248,9 @@ def soft_target(batch: "Batch", next_q: Tensor, next_log_prob: Tensor, alpha: Te
 def update_critics(args: Args, agent: Agent, target: Agent, optimizers: dict[str, "Adam"], batch: "Batch") -> Any:
     """One step for the critics (eq. 5), and their targets follow. Returns values to log."""
     with torch.no_grad():
-        alpha = args.alpha * agent.log_alpha_factor.exp()
         next_action, next_log_prob = agent.sample(batch.next_observation)
         next_q = agent.q_values(target.critics, batch.next_observation, next_action)
-        targets = soft_target(batch, next_q, next_log_prob, alpha)
+        targets = soft_target(batch, next_q, next_log_prob, agent.alpha())
     q = agent.q_values(agent.critics, batch.observation, batch.action)
     critic_loss = (q - targets).square().mean(dim=1).sum() / 2
     optimizers["critics"].minimize(critic_loss)
@@ -255,8 +260,8 @@ def update_critics(args: Args, agent: Agent, target: Agent, optimizers: dict[str
 
 def update_actor(args: Args, agent: Agent, target: Agent, optimizers: dict[str, "Adam"], batch: "Batch") -> Any:
     """Steps for the actor (eq. 9) and the temperature (eq. 18). Returns values to log."""
-    for _ in range(args.policy_steps):
-        alpha = args.alpha * agent.log_alpha_factor.detach().exp()
+    for _ in range(args.policy_steps or args.policy_frequency):
+        alpha = agent.alpha()
         action, log_prob = agent.sample(batch.observation)
         q = torch.minimum(*agent.q_values(agent.critics, batch.observation, action))
         actor_loss = (alpha * log_prob - q).mean()
@@ -265,7 +270,7 @@ def update_actor(args: Args, agent: Agent, target: Agent, optimizers: dict[str, 
         entropy = -log_prob.detach().mean()
         if args.autotune:
             wanted = -len(agent.low) if args.target_entropy is None else args.target_entropy
-            optimizers["alpha"].minimize(agent.log_alpha_factor * (entropy - wanted))
+            optimizers["alpha"].minimize(agent.log_alpha * (entropy - wanted))
     return {"actor_loss": actor_loss, "entropy": entropy, "alpha": alpha}
 
 
@@ -299,7 +304,7 @@ def train(args: Args) -> dict[str, Any]:
     optimizers = {
         "actor": Adam(agent.actor.parameters(), args.policy_lr),
         "critics": Adam(agent.critics.parameters(), args.q_lr),
-        "alpha": Adam([agent.log_alpha_factor], args.q_lr),
+        "alpha": Adam([agent.log_alpha], args.q_lr),
     }
     replay = Replay(args, agent.observation_size, len(agent.low))
     rng = np.random.default_rng(args.seed)
@@ -322,6 +327,7 @@ def train(args: Args) -> dict[str, Any]:
     checkpointed = {"agent": agent, "target": target, "optimizers": optimizers, "counts": counts}
     checkpointed |= {"replay": replay, "rng": rng, "envs": envs}
     with closing(envs), open_run(args, checkpointed) as run:
+        tune_cpu(wide=min(args.hidden_sizes, default=0) >= 128)  # With two critics, that pays from this width.
         while run.going():
             observations = to_tensor(envs.observations, agent)
             learning = run.step >= args.learning_starts
@@ -750,6 +756,15 @@ class _Episode:
         self.flags += np.ravel(info.get("success", info.get("is_success", []))).tolist()
 
 
+def _independent(args: Args, agent: Agent, env: Any) -> bool:
+    """Whether games may be played side by side: on the native emulator, with no added wrapper and no sampling agent."""
+    if not (isinstance(env.env, Scored) and hasattr(env.env.env, "emulators")):
+        return False
+    before = _generators(args)
+    agent.act(np.zeros((1, *env.observation_space.shape), np.uint8))
+    return all(pytree.tree_leaves(pytree.tree_map(np.array_equal, before, _generators(args))))
+
+
 def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
     """Play whole episodes in environments of their own, leaving the agent and the random generators alone."""
     films, episodes = args.capture_video if videos else 0, list[_Episode]()
@@ -763,7 +778,7 @@ def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = No
             if len(episodes) in (0, films):
                 _seed(first_seed)  # An environment may draw random numbers as it is made.
                 envs = [stack.enter_context(closing(_scored(make_env(args, evaluation=True, film=filming))))]
-                if hasattr(envs[0].unwrapped, "emulators") and not (filming or takes_infos):  # Its seed decides a game.
+                if not (filming or takes_infos) and _independent(args, agent, envs[0]):
                     envs += [stack.enter_context(closing(make_env(args, evaluation=True))) for _ in seeds[1:32]]
             group = [_Episode(env, seed, len(envs) == 1) for env, seed in zip(envs, seeds, strict=False)]
             with camera(envs[0], videos / f"{digest(args)}-{seeds[0]}.mp4" if videos and filming else None) as shoot:

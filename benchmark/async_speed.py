@@ -27,7 +27,7 @@ class Slow(gym.Wrapper):
         return self.env.step(action)
 
 
-gym.register("Slow-v0", lambda: Slow(), disable_env_checker=True)
+gym.register("Slow-v0", lambda **_: Slow(), disable_env_checker=True)
 
 
 def trained(flag: str) -> dict[str, Any]:

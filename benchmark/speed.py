@@ -1,13 +1,13 @@
 """Time each script beside a peer library, on the same settings and threads. Run it on a quiet machine.
 
-    python benchmark/speed.py                                  # all eight
+    python benchmark/speed.py                                  # every script
     python benchmark/speed.py ppo_lunarlander --repeats 3
     python benchmark/speed.py --device cuda -- --compile        # flags after -- go to our scripts
     python benchmark/speed.py --against 06c7a27                 # the peer is the same script at that commit
 
 Every measurement is a process of its own, and ours and the peer's take turns. The limit is what this machine could do
 with no overhead at all: the environment alone, plus the networks' arithmetic at its best float32 matrix rate.
-The peers are in requirements-dev.txt; tianshou, for IQN and FQF, is optional.
+The peers are in requirements-dev.txt; tianshou, for IQN, FQF and Rainbow, is optional.
 """
 
 import argparse
@@ -83,6 +83,8 @@ def measure(name: str, options: argparse.Namespace, extra: list[str]) -> list[Ce
     peer_name = options.against or case.peer
     for _ in range(options.repeats):
         ours.append(time_ours(ALGOS / f"{name}.py", case, options, extra))
+        if not peer_name:
+            continue
         try:
             peers.append(time_commit(name, options, extra) if options.against else time_worker(name, "peer", options))
         except RuntimeError as error:
@@ -91,7 +93,7 @@ def measure(name: str, options: argparse.Namespace, extra: list[str]) -> list[Ce
     limit = None if options.against else time_worker(name, "limit", options)[0]
     peer: Any = statistics.median(each[0] for each in peers) if peers else None
     memories = [round(max(each[1] for each in runs)) if runs else None for runs in (ours, peers)]
-    return [name, peer_name, speed, peer, peer and speed / peer, limit, limit and speed / limit, *memories]
+    return [name, peer_name or None, speed, peer, peer and speed / peer, limit, limit and speed / limit, *memories]
 
 
 def main() -> None:

@@ -32,7 +32,13 @@ CASES = {
     "qrdqn_atari": Case("sb3-contrib", 720, 120, ATARI),
     "iqn_atari": Case("tianshou", 176, 112, ATARI),
     "fqf_atari": Case("tianshou", 176, 112, ATARI),
+    "rainbow_atari": Case("tianshou", 400, 112, ATARI),
     "a2c_atari": Case("Stable-Baselines3", 4_400, 400, {}),
+    "ppo_atari": Case("Stable-Baselines3", 3_072, 1_024, {}),
+    "pqn_atari": Case("", 3_072, 1_024, {}),  # No peer has it.
+    "dqn_cartpole": Case("Stable-Baselines3", 21_000, 1_000, GREEDY | {"learning_starts": 300}),
+    "sac_mujoco": Case("Stable-Baselines3", 1_200, 400, {"learning_starts": 300}),
+    "td3_mujoco": Case("Stable-Baselines3", 1_600, 400, {"learning_starts": 300}),
 }
 
 
@@ -44,8 +50,11 @@ def stable_baselines(name: str, script: dict[str, Any], args: Any, case: Case) -
     from stable_baselines3.common.vec_env import VecFrameStack
 
     model: Any
-    options: dict[str, Any] = {"gamma": args.gamma, "learning_rate": args.learning_rate, "seed": 1}
-    options |= {"device": args.device}
+    options: dict[str, Any] = {"gamma": args.gamma, "seed": 1, "device": args.device}
+    options |= {"learning_rate": args.policy_lr if name == "sac_mujoco" else args.learning_rate}
+    if hasattr(args, "clip_coef"):
+        options |= {"n_steps": args.num_steps, "batch_size": args.minibatch_size, "n_epochs": args.update_epochs}
+        options |= {"gae_lambda": args.gae_lambda, "ent_coef": args.ent_coef}
     if hasattr(args, "buffer_size"):
         options |= {key: getattr(args, key) for key in ("buffer_size", "batch_size", "learning_starts")}
         options |= {"train_freq": args.train_frequency, "gradient_steps": getattr(args, "gradient_steps", 1)}
@@ -55,15 +64,16 @@ def stable_baselines(name: str, script: dict[str, Any], args: Any, case: Case) -
         games = VecFrameStack(make_atari_env(args.env_id, args.num_envs), args.frame_stack)
         if name == "a2c_atari":
             model = sb3.A2C("CnnPolicy", games, ent_coef=args.ent_coef, use_rms_prop=False, **options)
+        elif name == "ppo_atari":
+            model = sb3.PPO("CnnPolicy", games, **options)
         else:
             algorithm = sb3.DQN if name == "ddqn_atari" else sb3_contrib.QRDQN
             model = algorithm("CnnPolicy", games, **options)
     elif name == "ppo_lunarlander":
-        options |= {"n_steps": args.num_steps, "batch_size": args.minibatch_size, "n_epochs": args.update_epochs}
-        options |= {"gae_lambda": args.gae_lambda, "ent_coef": args.ent_coef}
         model = sb3.PPO("MlpPolicy", make_vec_env(args.env_id, args.num_envs), **options)
-    elif name == "mbpo_reacher":
-        model = sb3.SAC("MlpPolicy", args.env_id, policy_kwargs={"net_arch": list(args.hidden_sizes)}, **options)
+    elif name != "ddqn_metaworld":
+        plain = {"td3_mujoco": sb3.TD3, "dqn_cartpole": sb3.DQN}.get(name, sb3.SAC)
+        model = plain("MlpPolicy", args.env_id, policy_kwargs={"net_arch": list(args.hidden_sizes)}, **options)
     else:
         env = script["make_env"](args)
         agent = script["Agent"](args, **script["describe_env"](env))
@@ -78,13 +88,14 @@ def stable_baselines(name: str, script: dict[str, Any], args: Any, case: Case) -
 
 
 def tianshou(name: str, script: dict[str, Any], args: Any, case: Case) -> float:
-    from tianshou.algorithm import FQF, IQN
+    from tianshou.algorithm import FQF, IQN, RainbowDQN
+    from tianshou.algorithm.modelfree.c51 import C51Policy
     from tianshou.algorithm.modelfree.fqf import FQFPolicy
     from tianshou.algorithm.modelfree.iqn import IQNPolicy
     from tianshou.algorithm.optim import AdamOptimizerFactory, RMSpropOptimizerFactory
     from tianshou.data import Collector, VectorReplayBuffer
     from tianshou.env import DummyVectorEnv
-    from tianshou.env.atari.atari_network import DQNet
+    from tianshou.env.atari.atari_network import DQNet, RainbowNet
     from tianshou.utils.net import discrete
     from tianshou.utils.torch_utils import policy_within_training_step
 
@@ -96,6 +107,10 @@ def tianshou(name: str, script: dict[str, Any], args: Any, case: Case) -> float:
         sizes = {"sample_size": 32, "online_sample_size": 64, "target_sample_size": 64}
         policy = IQNPolicy(model=discrete.ImplicitQuantileNetwork(**network), action_space=env.action_space, **sizes)
         algorithm = IQN(policy=policy, **options)
+    elif name == "rainbow_atari":  # on a uniform replay, which is quicker than ours has to be
+        rainbow = RainbowNet(c=4, h=84, w=84, action_shape=env.action_space.n)
+        policy = C51Policy(model=rainbow, action_space=env.action_space)
+        algorithm = RainbowDQN(policy=policy, n_step_return_horizon=args.n_step, **options)
     else:
         proposal = discrete.FractionProposalNetwork(args.num_quantiles, features.output_dim)
         model = discrete.FullQuantileFunction(**network)
@@ -129,6 +144,7 @@ def limit(script: dict[str, Any], args: Any, case: Case) -> float:
     first = getattr(args, "learning_starts", 0) + 1
     args = replace(args, num_steps=min(args.num_steps, 16)) if hasattr(args, "num_steps") else args
     span = args.num_envs * args.num_steps if hasattr(args, "num_steps") else args.train_frequency
+    span *= getattr(args, "policy_frequency", 1)
     (short, few), (long, many) = arithmetic(first), arithmetic(first + span)
 
     script["tune_cpu"](wide=True)

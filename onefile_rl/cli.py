@@ -3,6 +3,7 @@
                                                 --bare: half as long, without resuming or videos
        onefile-rl sweep [flags]                 run a sweep
        onefile-rl report [flags]                make tables and figures from runs
+       onefile-rl distributions MODEL [flags]   record a game beside each action's return distribution
 """  # fmt: skip
 
 import runpy
@@ -36,6 +37,10 @@ def main() -> int:
     copying = command == "copy" and len(names) in (1, 2) and not names[-1].startswith("-")
     if copying and (script := SCRIPTS.get(names[0].removesuffix(".py"))):
         return copy(script, Path(*names[1:]), bare="--bare" in words)
+    if command == "distributions":
+        from onefile_rl import _distributions  # It loads torch, which copying does not need.
+
+        return _distributions.main(HOME / "algos", words)
     if path := (SCRIPTS | TOOLS).get(command.removesuffix(".py")):
         sys.argv = [str(path), *words]
         sys.path.insert(0, str(path.parent))

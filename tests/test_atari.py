@@ -160,13 +160,14 @@ def test_a_wrapper_reaches_training_but_not_the_score(script, monkeypatch):
 
 
 @pytest.mark.shared
-def test_games_side_by_side_score_as_they_do_alone(script, monkeypatch):
+@pytest.mark.parametrize("samples", [False, True])
+def test_games_score_as_they_do_alone(script, samples, monkeypatch):
     options = SCREEN | {"eval_episodes": 3, "eval_max_steps": 400, "eval_epsilon": 0.5}
     agent, batches = script.agent(None, env_id="ALE/Breakout-v5", **options), []
-    act = type(agent).act
+    act = (lambda _, frames: np.random.randint(4, size=len(frames))) if samples else type(agent).act
     monkeypatch.setattr(type(agent), "act", lambda self, frames: batches.append(len(frames)) or act(self, frames))
     together = script.module.evaluate(agent.args, agent, 7)
-    assert batches[0] == len(set(together["lengths"])) == 3
+    assert (max(batches), len(set(together["lengths"])) > 1) == (1 if samples else 3, True)
     alone = [script.module.evaluate(replace(agent.args, eval_episodes=1), agent, seed) for seed in (7, 8, 9)]
     for key in ("returns", "lengths"):
         assert together[key] == [each[key][0] for each in alone]

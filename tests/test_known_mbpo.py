@@ -115,8 +115,17 @@ def test_soft_target(script):
 
 @with_sac
 def test_temperature_finds_the_target_entropy(script):
-    plain = {"alpha_lr": 0.03, "model_ratio": (0.0, 0.0)} if script.name == "mbpo_reacher" else {"policy_frequency": 1}
+    plain = {"alpha_lr": 0.03, "model_ratio": (0.0, 0.0)} if script.name == "mbpo_reacher" else {}
+    plain = plain or {"policy_frequency": 1, "initial_alpha": 0.2}
     run = script.train("Aim", alpha=0.2, autotune=True, target_entropy=-0.3, **plain)
     assert logged(run.folder, "losses/entropy")[-1] == pytest.approx(-0.3, abs=0.25), (
         "The temperature does not bring the entropy to its target. Is its loss's sign right?"
     )
+
+
+@with_sac
+@pytest.mark.full
+def test_a_fixed_temperature_is_the_flags_whatever_the_first_weights(script):
+    tuned = script.train(alpha=0.2, autotune=True, total_timesteps=200).folder / "model.pt"
+    run = script.train(alpha=0.3, autotune=False, total_timesteps=200, init_from=str(tuned))
+    assert logged(run.folder, "losses/alpha")[-1] == pytest.approx(0.3)

@@ -213,7 +213,7 @@ def test_actor_critic_update(script, monkeypatch):
     from stable_baselines3 import SAC, TD3
 
     sac, module = script.name == "sac_mujoco", script.module
-    agent = script.agent(**{"alpha": 1.0, "autotune": True} if sac else {})
+    agent = script.agent(**{"autotune": True} if sac else {})
     target = with_other_weights(agent)
     options = {"buffer_size": 10, "learning_rate": 1e-2, "tau": 0.4, "policy_kwargs": {"net_arch": [32]}}
     model = peer(SAC if sac else TD3, toys.Walk(box=True), **options)
@@ -229,7 +229,7 @@ def test_actor_critic_update(script, monkeypatch):
     copy_weights(in_their_order(target)[-len(their_targets) :], their_targets)
     batches = module.Batch(*(column[None] for column in flat_batches(script, model, box=True)))
     parts = {"actor": agent.actor.parameters(), "critics": agent.critics.parameters()}
-    parts |= {"alpha": [agent.log_alpha_factor]} if sac else {}
+    parts |= {"alpha": [agent.log_alpha]} if sac else {}
     optimizers, noise = {name: module.Adam(each, 1e-2) for name, each in parts.items()}, 2 * torch.randn(32, 1)
     monkeypatch.setattr(torch, "randn_like", lambda _: noise)
     monkeypatch.setattr(torch.distributions.normal, "_standard_normal", lambda *_, **__: noise)
@@ -240,7 +240,7 @@ def test_actor_critic_update(script, monkeypatch):
         logged = module.update(agent.args, agent, target, optimizers, batches, with_actor=sac or count % 2 == 0)
     for name in ("critic_loss", "actor_loss"):
         assert logged[name].item() == pytest.approx(model.logger.name_to_value[f"train/{name}"], rel=1e-3)
-    assert not sac or agent.log_alpha_factor.item() == pytest.approx(model.log_ent_coef.item(), abs=1e-5)
+    assert not sac or agent.log_alpha.item() == pytest.approx(model.log_ent_coef.item(), abs=1e-5)
     ours = [*in_their_order(agent), *in_their_order(target)[-len(their_targets) :]]
     for our_weight, their_weight in zip(ours, [*theirs, *their_targets], strict=True):
         assert torch.allclose(our_weight.flatten(), their_weight.flatten(), atol=2e-4)

@@ -30,7 +30,13 @@ CASES = {
     "iqn_atari": f"{Q_LEARNING} --num-quantiles 8 --noisy",
     "qrdqn_atari": f"{Q_LEARNING} --num-quantiles 8",
     "ddqn_atari": Q_LEARNING,
+    "rainbow_atari": Q_LEARNING,
     "a2c_atari": PIXELS,
+    "ppo_atari": PIXELS,
+    "pqn_atari": PIXELS,
+    "dqn_cartpole": "--total-timesteps 1200 --learning-starts 200 --n-step 2 --double-q --dueling",
+    "sac_mujoco": "--total-timesteps 300 --learning-starts 200 --n-step 2 --layer-norm --normalize-observations",
+    "td3_mujoco": "--total-timesteps 300 --learning-starts 200 --n-step 2 --layer-norm --normalize-observations",
     "ppo_lunarlander": "--total-timesteps 2048 --num-envs 4 --num-steps 128 --normalize-rewards --anneal-lr",
     "mbpo_reacher": "--total-timesteps 600 --learning-starts 200 --model-frequency 200 --model-epochs 2",
     "ddqn_metaworld": "--total-timesteps 1200 --learning-starts 600 --gradient-steps 5 --vary-positions --n-step 2",
@@ -62,6 +68,9 @@ def main(argv: list[str]) -> int:
         parser.error(f"no such script: {', '.join(sorted(unknown))}")
     for name in options.scripts or CASES:
         shown = subprocess.run(["git", "show", f"{options.commit}:algos/{name}.py"], cwd=ROOT, capture_output=True)
+        if b"exists on disk, but not in" in shown.stderr:
+            print(f"{name}: not in that commit")
+            continue
         if shown.returncode:
             parser.error(shown.stderr.decode().strip())
         flags = [*COMMON.split(), *CASES[name].split(), *argv[split + 1 :]]
