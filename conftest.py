@@ -25,7 +25,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "scripts(*names): the scripts that a test applies to; all if unmarked")
-    config.addinivalue_line("markers", "shared: tests code that all its scripts share, so a few stand for all")
+    config.addinivalue_line("markers", "shared(*names): tests shared code, so the stand-ins and these stand for all")
     copy = config.getoption("script")
     if bool(copy) != bool(config.getoption("like")):
         raise pytest.UsageError("--script and --like go together")
@@ -46,10 +46,11 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         name = item.callspec.params.get("script") if hasattr(item, "callspec") else None
         marks = {marker.name for marker in item.iter_markers()}
+        shared = item.get_closest_marker("shared")
         wanted = not like or (name == like and "shipped" not in marks)
         wanted &= not bare or (item.path.name.startswith(("test_known", "test_replay")) and "full" not in marks)
         wanted &= config.getoption("slow") or "slow" not in marks
-        wanted &= bool(like or config.getoption("slow") or "shared" not in marks or name in (None, *STAND_INS))
+        wanted &= bool(like or config.getoption("slow") or not shared or name in (None, *STAND_INS, *shared.args))
         wanted &= config.getoption("device") == "cpu" or "cpu" not in marks
         (kept if wanted else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)

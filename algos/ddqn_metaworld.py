@@ -976,7 +976,8 @@ class Run(Progress):
         require(not misfits, f"{path} does not fit: it and this script differ in {min(misfits, default='')}")
         if path.parent != self.folder:
             progress |= {"stop_reason": ""} | ({"best_return": -math.inf} if changed & {"env_id", "env_kwargs"} else {})
-            if "outline" not in saved and changed:  # as in the first release
+            rates = any(isinstance(getattr(self.args, name), float) for name in changed)
+            if rates and "outline" not in saved:  # as in the first release
                 before = now | {key: None for key in now if re.search(r"'(rate|lr|eps|weight_decay|alpha)'\]$", key)}
             # A number that now starts from another value, such as a learning rate, has had its setting changed.
             loaded = ("['agent']", "['target']") if self.args.init_from else ()  # These started from a file.

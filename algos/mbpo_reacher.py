@@ -130,10 +130,7 @@ class Args:
     # Rollouts in the model
     rollout_frequency: PositiveInt = 6  # steps between rounds of model rollouts
     num_rollouts: Rows = 10  # model rollouts in a round
-    rollout_length: tuple[PositiveInt, PositiveInt] = (
-        1,
-        4,
-    )  # steps in a model rollout, at its schedule's start and end
+    rollout_length: tuple[PositiveInt, PositiveInt] = (1, 4)  # a model rollout's steps, at a schedule's start and end
     model_ratio: tuple[Fraction, Fraction] = (0.15, 0.3)  # model's share of a batch, at its schedule's start and end
     schedule_start: NonNegativeInt = 0  # step at which --rollout-length and --model-ratio start to change
     schedule_steps: PositiveInt = 48_000  # steps over which --rollout-length and --model-ratio change
@@ -1059,7 +1056,8 @@ class Run(Progress):
         require(not misfits, f"{path} does not fit: it and this script differ in {min(misfits, default='')}")
         if path.parent != self.folder:
             progress |= {"stop_reason": ""} | ({"best_return": -math.inf} if changed & {"env_id", "env_kwargs"} else {})
-            if "outline" not in saved and changed:  # as in the first release
+            rates = any(isinstance(getattr(self.args, name), float) for name in changed)
+            if rates and "outline" not in saved:  # as in the first release
                 before = now | {key: None for key in now if re.search(r"'(rate|lr|eps|weight_decay|alpha)'\]$", key)}
             # A number that now starts from another value, such as a learning rate, has had its setting changed.
             loaded = ("['agent']", "['target']") if self.args.init_from else ()  # These started from a file.

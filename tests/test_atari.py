@@ -49,6 +49,7 @@ def test_steps_and_lives_of_real_games(script):
 
 
 @pytest.mark.cpu
+@pytest.mark.shared("ppo_atari")
 def test_exact_resume_across_reseeding(script, monkeypatch):
     monkeypatch.setattr(script.module.Emulators, "RESEED_AFTER", 70)
     options = SCREEN | {"env_id": "ALE/Breakout-v5", "num_envs": 3, "total_timesteps": 1500}
@@ -84,6 +85,7 @@ def test_emulators_restore_with_sticky_actions(script, game, monkeypatch, capsys
     assert "warning" not in capsys.readouterr().err
 
 
+@pytest.mark.shared("a2c_atari", "pqn_atari")
 def test_bf16_learns(script):
     result = script.train("Bits", precision="bf16", gamma=0.5, eval_epsilon=0.0).result
     assert result["return_mean"] == 10

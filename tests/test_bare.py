@@ -43,6 +43,7 @@ def test_the_same_weights_on_the_emulator_with_wide_layers(script):
     assert same_weights(copy.folder(), script.folder())
 
 
+@pytest.mark.shared("sac_mujoco", "mbpo_reacher", "ddqn_metaworld")
 def test_it_is_short_and_what_it_lacks_is_gone(script):
     copy = bare(script)
     text = copy.path.read_text()

@@ -61,6 +61,7 @@ def test_reward_belongs_to_its_action(script):
 
 
 @pytest.mark.scripts(*ATARI)
+@pytest.mark.shared("a2c_atari", "ppo_atari", "pqn_atari")
 def test_scores_are_whole_unclipped_games(script):
     toys.LOG.clear()
     run = script.train("Lives", clip_rewards=True)

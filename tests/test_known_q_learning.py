@@ -100,6 +100,7 @@ def test_priority_weights_undo_the_bias(script):
     )
 
 
+@pytest.mark.shared("rainbow_atari", "ddqn_atari")
 def test_priorities_bias_without_weights(script, monkeypatch):
     sample = script.module.Replay.sample
     monkeypatch.setattr(script.module.Replay, "sample", lambda self, size, _, *rest: sample(self, size, 0.0, *rest))
@@ -234,6 +235,7 @@ def test_distortions_of_one_half(script, risk, expected):
     )
 
 
+@pytest.mark.shared("rainbow_atari")
 def test_all_switches_together_learn_from_pixels(script):
     switches = {"double_q": True, "dueling": True, "noisy": True, "prioritized": True, "n_step": 3}
     network = {"frame_stack": 2, "conv_filters": (64,), "hidden_size": 64, "learning_rate": 3e-3, "batch_size": 64}

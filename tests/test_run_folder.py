@@ -72,6 +72,7 @@ def test_hash(script, tmp_path):
         assert (digest() == original) == equal
 
 
+@pytest.mark.shared
 def test_defaults_and_overrides(script, tmp_path):
     parse, presets = script.module.parse_args, script.module.PRESETS
     assert parse([]) == presets["reference"] and parse(["--preset", "fast"]) == presets["fast"]
@@ -102,6 +103,7 @@ def test_init_from(script):
     assert len(first.agent.act(observations)) == 3 and first.agent.value(observations).shape == (3,)
 
 
+@pytest.mark.shared("ppo_atari", "dqn_cartpole", "sac_mujoco", "mbpo_reacher", "ddqn_metaworld")
 def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys, monkeypatch):
     model = script.train(total_timesteps=8, log_dir=str(tmp_path / "good")).folder / "model.pt"
     saved = torch.load(model, weights_only=True)
@@ -184,6 +186,7 @@ REAL["mbpo_reacher"] = ["--learning-starts", "64"]
 REAL["ddqn_metaworld"] = ["--learning-starts", "64", "--gradient-steps", "1"]
 
 
+@pytest.mark.shared("dqn_cartpole", "sac_mujoco", "ddqn_metaworld")
 def test_lone_copy_trains_evaluates_and_films(script, tmp_path):
     from moviepy import VideoFileClip
 
