@@ -139,10 +139,10 @@ PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast",
-        total_timesteps=400_000,
-        num_envs=8,
+        total_timesteps=320_000,
+        num_envs=16,
         learning_starts=2_000,
-        buffer_size=400_000,
+        buffer_size=60_000,
         hidden_sizes=(128, 128),
         dueling=True,
         double_q=True,
