@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "filelock>=4.7", "gymnasium[box2d]>=1.4", "moviepy>=2.2", "numpy>=2.1", "pydantic>=2.11", "tensorboard",
-#     "torch>=2.13", "tqdm", "tyro>=1.0",
+#     "filelock>=4.7", "gymnasium[mujoco]>=1.4", "moviepy>=2.2", "numpy>=2.1", "pydantic>=2.11", "tensorboard",
+#     "torch>=2.13", "tqdm", "tyro>=1.0", "gymnasium[box2d]; platform_machine != 'aarch64'",
 # ]
 # ///
 """PPO on LunarLander, or on any environment with Discrete, MultiDiscrete, MultiBinary or bounded Box actions.
