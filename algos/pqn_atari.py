@@ -605,10 +605,10 @@ class Scored(gym.Wrapper):
     own_return = 0.0  # the runtime reads it at an episode's end, and clears it
 
     def step(self, action: Any) -> Any:
-        observation, reward, *rest = self.env.step(action)
-        reward = float(reward.item() if hasattr(reward, "item") else reward)
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        reward = float(reward if isinstance(reward, float) or not hasattr(reward, "item") else reward.item())
         self.own_return += reward
-        return observation, reward, *rest
+        return observation, reward, terminated, truncated, info
 
 
 # ==== Arithmetic ====
@@ -696,13 +696,13 @@ class Recorded(gym.Wrapper):
                 signal.signal(number, signal.SIG_IGN)
             _seed(self.history[0])
         super().__init__(_scored(make_env(args)))
-        self.dtype, self.ended, self.paid = self.action_space.dtype, False, 0.0
+        self.convert, self.ended, self.paid = np.dtype(self.action_space.dtype).type, False, 0.0
 
     def advance(self, actions: Sequence[Any] | dict[int, Any]) -> tuple[Any, ...]:
         if self.ended:  # Forget an episode only now, so that a replay always has rewards to be checked by.
             self.history, self.paid = [self.history[0] + self.stride], 0.0
         self.history.append(actions[self.index])
-        observation, reward, terminated, truncated, info = self.env.step(np.array(self.history[-1], self.dtype)[()])
+        observation, reward, terminated, truncated, info = self.env.step(self.convert(self.history[-1]))
         self.ended, self.paid = terminated or truncated, self.paid + float(reward)
         after = following = np.array(observation), dict(info, episode_start=False)  # some environments reuse theirs
         if self.ended:
@@ -759,6 +759,8 @@ class Envs:
         self.envs.close()
 
     def _call(self, name: str, *inputs: Any) -> tuple[Any, ...]:
+        if name == "advance" and isinstance(self.envs, gym.vector.SyncVectorEnv):  # `call` is slower
+            return tuple([cast(Recorded, env).advance(*inputs) for env in self.envs.envs])
         try:
             return self.envs.call(name, *inputs)
         except BaseException:  # A worker that hangs would never close.
