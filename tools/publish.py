@@ -1,6 +1,6 @@
 """Copy finished runs into benchmark/results, with thinned curves and the command and commit that made them.
 
-python tools/publish.py runs/*__fqf_atari__*
+python tools/publish.py runs/*__fqf_atari__* [--model]
 """
 
 import argparse
@@ -11,6 +11,8 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+
+import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "benchmark"))
@@ -52,8 +54,20 @@ def publish(folder: Path) -> Path:
     return out
 
 
+def publish_model(path: Path) -> None:
+    """Make this the script's trained model, without this machine's paths in its settings."""
+    saved = torch.load(path, weights_only=True)
+    saved["settings"] |= {name: Path(saved["settings"][name]).name for name in STARTS if saved["settings"].get(name)}
+    saved["settings"]["log_dir"] = "runs"
+    torch.save(saved, ROOT / "benchmark" / "results" / saved["algorithm"] / "model.pt")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="+", type=Path)
-    for run in parser.parse_args().runs:
+    parser.add_argument("--model", action="store_true", help="also publish the first run's model")
+    options = parser.parse_args()
+    for run in options.runs:
         print(publish(run).relative_to(ROOT))
+    if options.model:
+        publish_model(options.runs[0] / "model.pt")
