@@ -166,6 +166,7 @@ class Args:
     keep_checkpoint: bool = False  # keep a finished run's state as final.pt, even if it is over 100 MB
     cuda_graphs: bool = False  # with --compile on CUDA, replay the compiled code as CUDA graphs (experimental)
     flat_start: bool = field(default=False, metadata={"before": False})  # at first, give all fractions one quantile
+    action_repeat: Size = 1  # steps of the environment that one action is held for; on Atari, a step is 4 frames
 
 
 PRESETS = {
@@ -644,7 +645,8 @@ def emulator_options(args: Args) -> dict[str, Any] | None:
     options = {key: value for key, value in (options | args.env_kwargs).items() if value != ours.get(key)}
     native = {"game", "repeat_action_probability", "full_action_space", "frameskip", "max_num_frames_per_episode"}
     native |= {"maxpool", "noop_max", "use_fire_reset", "thread_affinity_offset"}
-    return options | ours if options.keys() <= native and isinstance(options["frameskip"], int) else None
+    fits = options.keys() <= native and isinstance(options["frameskip"], int)
+    return options | ours | {"frameskip": options["frameskip"] * args.action_repeat} if fits else None
 
 
 def make_env(args: Args, evaluation: bool = False, film: bool = False) -> gym.Env:
@@ -677,6 +679,7 @@ def as_frames(args: Args, env: gym.Env) -> gym.Env:
 
     if getattr(env.unwrapped, "_frameskip", None) == 1:  # an Atari game that the native emulator cannot play
         env = gym.wrappers.MaxAndSkipObservation(env, 4)
+    env = gym.wrappers.RepeatAction(env, args.action_repeat)
     env = gym.wrappers.TransformObservation(env, to_grey, gym.spaces.Box(0, 255, size, np.uint8))
     from_zero: gym.Space = gym.spaces.Discrete(int(actions.n))
     env = gym.wrappers.TransformAction(env, lambda index: actions.dtype.type(int(actions.start) + index), from_zero)
@@ -738,10 +741,8 @@ class Emulators:
     RESEED_AFTER = 10_000
 
     def __init__(self, args: Args, options: dict[str, Any]) -> None:
-        self.args, threads = args, min(args.num_envs, usable_cores())
-        self.ale: Any = ale_py.AtariVectorEnv(
-            num_envs=args.num_envs, num_threads=threads, autoreset_mode="SameStep", **options
-        )
+        self.args, options = args, options | {"num_threads": min(args.num_envs, usable_cores())}
+        self.ale: Any = ale_py.AtariVectorEnv(num_envs=args.num_envs, autoreset_mode="SameStep", **options)
         self.seeds = [training_seed(args, index) for index in range(args.num_envs)]
         self.histories: list[list[int]] = [[] for _ in self.seeds]
         self.starts = np.ones(args.num_envs, bool)

@@ -17,13 +17,14 @@ SCREEN = {"screen_size": 24, "conv_strides": (8,), "frame_stack": 2, "eval_episo
 
 
 @pytest.mark.parametrize(("env_id", "sticky"), [("PongNoFrameskip-v4", 0), ("ALE/Pong-v5", 0.25)])
+@pytest.mark.parametrize("repeat", [1, 3])
 @pytest.mark.shared
-def test_four_frames_a_step(script, env_id, sticky):
-    args = script.args(None, env_id=env_id, num_envs=1)
+def test_four_frames_a_step(script, env_id, sticky, repeat):
+    args = script.args(None, env_id=env_id, num_envs=1, action_repeat=repeat)
     assert script.module.emulator_options(args)["repeat_action_probability"] == sticky
     with closing(script.module.make_envs(args)) as envs:
         frames = [envs.ale.step(np.zeros(1, int))[-1]["episode_frame_number"][0] for _ in range(3)]
-    assert np.diff(frames).tolist() == [4, 4], "16 frames a step means that frames are skipped twice."
+    assert np.diff(frames).tolist() == [4 * repeat] * 2, "16 frames a step means that frames are skipped twice."
 
 
 @pytest.mark.shared

@@ -125,6 +125,14 @@ def test_a_picture_becomes_a_grey_square(script, shape):
     assert seen.tolist() == [[round(0.587 * 200)] * 8] * 4 + [[0] * 8] * 4
 
 
+@pytest.mark.scripts(*ATARI)
+@pytest.mark.shared
+def test_a_repeated_action_is_one_step_with_all_its_rewards(script):
+    run = script.train(None, env_id=register(script, pay=lambda *_: 1.0)[0], action_repeat=2, **BRIEF)
+    assert set(logged(run.folder, "charts/episodic_length")) == set(run.result["lengths"]) == {3}
+    assert set(logged(run.folder, "charts/episodic_return")) == set(run.result["returns"]) == {5}
+
+
 @pytest.mark.scripts(*ONE_OF_EACH)
 @pytest.mark.parametrize("reward", [np.ones(1), torch.ones(1), np.float32(1), True], ids=repr)
 @pytest.mark.filterwarnings("ignore::UserWarning")
