@@ -226,14 +226,13 @@ class Encoder(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> Tensor:
-        inputs = torch.stack(frames.unbind(dim=1), dim=3).float()  # channels last, which is quickest
+        inputs = frames.to(torch.float32, copy=True)
         if self.pixels is None:
             inputs /= 255
         else:  # Without its background, a game is the few pixels that move.
-            background = torch.stack([self.pixels.mean] * frames.shape[1], dim=2)  # broadcasting would not vectorise
-            inputs.sub_(background).div_(4 * self.pixels.variance.mean().sqrt().clamp(min=1))
-        with autocast(self.precision, inputs):
-            return self.layers(inputs.permute(0, 3, 1, 2)).float()
+            inputs.sub_(self.pixels.mean).div_(4 * self.pixels.variance.mean().sqrt().clamp(min=1))
+        with autocast(self.precision, inputs):  # Channels last is quickest for convolutions, but not for the above.
+            return self.layers(inputs.contiguous(memory_format=torch.channels_last)).float()
 
 
 def autocast(precision: str, inputs: Tensor) -> torch.autocast:
