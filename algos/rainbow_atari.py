@@ -122,7 +122,8 @@ class Args:
     train_frequency: PositiveInt = 4  # steps between updates
     target_network_frequency: PositiveInt = 8_000  # steps between copies to the target network
     prioritized: bool = True  # replay transitions with large errors more often
-    priority_alpha: NonNegativeFloat = 0.5  # a priority is the cross-entropy to this power
+    priority_error: Literal["loss", "means"] = "loss"  # a priority's error: the cross-entropy, or that of the means
+    priority_alpha: NonNegativeFloat = 0.5  # a priority is the error to this power
     priority_beta: Fraction = 0.4  # initial exponent of the importance weights; it rises to 1
 
     # Exploration
@@ -195,6 +196,9 @@ PRESETS = {
         threads=1,
         compile=True,
         noisy_sigma=0.1,
+        v_min=-4.0,
+        v_max=4.0,
+        priority_error="means",
     ),
 }
 
@@ -346,12 +350,11 @@ def compute_loss(args: Args, agent: Agent, target: Agent, batch: "Batch") -> tup
         targets = project(returns, next_probabilities, agent.atoms)
 
     losses = -(targets * log_probabilities).sum(dim=1)
-    logged = {
-        "cross_entropy_loss": losses.mean(),
-        "q_values": (log_probabilities.exp() * agent.atoms).sum(dim=1).mean(),
-    }
+    q, target_q = ((each * agent.atoms).sum(dim=1) for each in (log_probabilities.detach().exp(), targets))
+    errors = (target_q - q).abs() if args.priority_error == "means" else losses.detach()
+    logged = {"cross_entropy_loss": losses.mean(), "q_values": q.mean()}
     logged["edge_mass"] = (targets[:, 0] + targets[:, -1]).mean()  # If it is large, widen --v-min and --v-max.
-    return (batch.weight * losses).mean(), losses.detach(), logged
+    return (batch.weight * losses).mean(), errors, logged
 
 
 def of_action(logits: Tensor, action: Tensor) -> Tensor:

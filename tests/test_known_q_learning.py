@@ -121,6 +121,19 @@ def test_priority_error(script, between, expected, monkeypatch):
     )
 
 
+@pytest.mark.scripts("rainbow_atari")
+@pytest.mark.parametrize(("error", "expected"), [("loss", [np.log(3)] * 2), ("means", [0.0, 0.5])])
+def test_priority_error_of_atoms(script, error, expected):
+    """Even odds on -1, 0 and 1 meet a last reward of 0, then one of -0.5."""
+    agent = script.agent(priority_error=error, num_atoms=3, v_min=-1.0, v_max=1.0, dueling=False, noisy=False)
+    set_values(agent.head.advantage, [0.0])
+    batch = batch_of(script, 2)._replace(reward=torch.tensor([0.0, -0.5]), discount=torch.zeros(2))
+    errors = script.module.compute_loss(agent.args, agent, agent, batch)[1]
+    assert errors.tolist() == pytest.approx(expected, abs=1e-6), (
+        "The cross-entropy is the same; the means' error is not."
+    )
+
+
 @pytest.mark.scripts(*ATARI_Q, "dqn_cartpole")
 @pytest.mark.parametrize("num_envs", [1, 7])
 def test_intervals_do_not_interfere(script, num_envs, monkeypatch):
