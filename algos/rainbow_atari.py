@@ -122,7 +122,6 @@ class Args:
     train_frequency: PositiveInt = 4  # steps between updates
     target_network_frequency: PositiveInt = 8_000  # steps between copies to the target network
     prioritized: bool = True  # replay transitions with large errors more often
-    priority_error: Literal["loss", "means"] = "loss"  # a priority's error: the cross-entropy, or that of the means
     priority_alpha: NonNegativeFloat = 0.5  # a priority is the error to this power
     priority_beta: Fraction = 0.4  # initial exponent of the importance weights; it rises to 1
 
@@ -161,6 +160,8 @@ class Args:
     keep_checkpoint: bool = False  # keep a finished run's state as final.pt, even if it is over 100 MB
     cuda_graphs: bool = False  # with --compile on CUDA, replay the compiled code as CUDA graphs (experimental)
     action_repeat: Size = 1  # steps of the environment that one action is held for; on Atari, a step is 4 frames
+    # with --prioritized, a priority's error: the cross-entropy, or the difference between the means
+    priority_error: Literal["loss", "means"] = field(default="loss", metadata={"before": "loss"})
 
 
 PRESETS = {
