@@ -1,13 +1,13 @@
-"""Time each script beside a peer library, on the same settings and threads. Run it on a quiet machine.
+"""Time each script beside its fastest peer, on the same settings and cores. Run it on a quiet machine.
 
     python benchmark/speed.py                                  # every script
     python benchmark/speed.py ppo_lunarlander --repeats 3
     python benchmark/speed.py --device cuda -- --compile        # flags after -- go to our scripts
     python benchmark/speed.py --against 06c7a27                 # the peer is the same script at that commit
 
-Every measurement is a process of its own, and ours and the peer's take turns. The limit is what this machine could do
+Every measurement is a process of its own, and ours and the peers' take turns. The limit is what this machine could do
 with no overhead at all: the environment alone, plus the networks' arithmetic at its best float32 matrix rate.
-The peers are in requirements-dev.txt; tianshou, for IQN, FQF and Rainbow, is optional.
+Stable-Baselines3 and sb3-contrib are in requirements-dev.txt. SBX and tianshou are optional: see docs/speed.md.
 """
 
 import argparse
@@ -19,13 +19,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from jobs import ALGOS, as_flags
-from speed_cases import CASES, Case
+from speed_cases import CASES, Case, script_of
 from tables import Cell, Table
 
 WORKER = Path(__file__).with_name("speed_cases.py")
+Turns = list[tuple[float, float]]  # steps a second and peak MB, for each turn
 
 
 def run(command: list[str], cache: str) -> tuple[str, float, float]:
@@ -64,52 +64,67 @@ def time_worker(name: str, role: str, options: argparse.Namespace) -> tuple[floa
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, str(WORKER), name, role, str(options.threads), options.device]
         line, seconds, memory = run(command, cache)
-    whole_run = role == "peer" and not CASES[name].warm_up
+    whole_run = role != "limit" and not CASES[name].warm_up
     return CASES[name].steps / seconds if whole_run else float(line), memory
 
 
 def time_commit(name: str, options: argparse.Namespace, extra: list[str]) -> tuple[float, float]:
-    shown = subprocess.run(["git", "show", f"{options.against}:algos/{name}.py"], cwd=ALGOS, capture_output=True)
+    file = f"{script_of(name)}.py"
+    shown = subprocess.run(["git", "show", f"{options.against}:algos/{file}"], cwd=ALGOS, capture_output=True)
     if shown.returncode:
         raise RuntimeError(shown.stderr.decode().strip())
     with tempfile.TemporaryDirectory() as folder:
-        script = Path(folder) / f"{name}.py"
+        script = Path(folder) / file
         script.write_bytes(shown.stdout)
         return time_ours(script, CASES[name], options, extra)
 
 
 def measure(name: str, options: argparse.Namespace, extra: list[str]) -> list[Cell]:
-    case, ours, peers = CASES[name], [], []
-    peer_name = options.against or case.peer
+    case, ours = CASES[name], []
+    peers: dict[str, Turns] = {peer: [] for peer in ([options.against] if options.against else case.peers)}
     for _ in range(options.repeats):
-        ours.append(time_ours(ALGOS / f"{name}.py", case, options, extra))
-        if not peer_name:
-            continue
-        try:
-            peers.append(time_commit(name, options, extra) if options.against else time_worker(name, "peer", options))
-        except RuntimeError as error:
-            print(f"{name}: {peer_name} did not run: {error}", file=sys.stderr)
-    speed = statistics.median(each[0] for each in ours)
+        ours.append(time_ours(ALGOS / f"{script_of(name)}.py", case, options, extra))
+        for peer, turns in list(peers.items()):
+            try:
+                turns.append(time_commit(name, options, extra) if options.against else time_worker(name, peer, options))
+            except RuntimeError as error:
+                print(f"{name}: {peer} did not run: {error}", file=sys.stderr)
+                del peers[peer]
     limit = None if options.against else time_worker(name, "limit", options)[0]
-    peer: Any = statistics.median(each[0] for each in peers) if peers else None
-    memories = [round(max(each[1] for each in runs)) if runs else None for runs in (ours, peers)]
-    return [name, peer_name or None, speed, peer, peer and speed / peer, limit, limit and speed / limit, *memories]
+    return row(name, ours, peers, limit)
+
+
+def row(name: str, ours: Turns, peers: dict[str, Turns], limit: float | None) -> list[Cell]:
+    """Median speeds and peak memories, ours beside those of the fastest peer."""
+
+    def speed(turns: Turns) -> float:
+        return statistics.median(each for each, _ in turns)
+
+    def memory(turns: Turns) -> int:
+        return round(max(each for _, each in turns))
+
+    best = max(peers, key=lambda peer: speed(peers[peer]), default=None)
+    theirs = [speed(peers[best]), speed(ours) / speed(peers[best]), memory(peers[best])] if best else [None] * 3
+    return [name, best, speed(ours), *theirs[:2], limit, limit and speed(ours) / limit, memory(ours), theirs[2]]
 
 
 def main() -> None:
+    scripts = list(dict.fromkeys(map(script_of, CASES)))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("scripts", nargs="*", metavar="script", help=f"of {', '.join(CASES)}")
+    parser.add_argument("scripts", nargs="*", metavar="script", help=f"of {', '.join(scripts)}")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=1, help="turns for each side; the median is shown")
     parser.add_argument("--device", default="cpu", help="for both sides, such as cuda or mps")
     parser.add_argument("--against", metavar="COMMIT", help="compare with our own scripts at this commit")
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     options, extra = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
-    if set(options.scripts) - set(CASES) or min(options.threads, options.repeats) < 1:
-        parser.error(f"choose scripts from {', '.join(CASES)}, and at least one thread and repeat")
+    if set(options.scripts) - set(scripts) or min(options.threads, options.repeats) < 1:
+        parser.error(f"choose scripts from {', '.join(scripts)}, and at least one thread and repeat")
+    if hasattr(os, "sched_setaffinity") and options.device == "cpu":  # JAX and the emulators take every core they see.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
     columns = ["Script", "Peer", "Steps/s", "Peer's", "Ratio", "Limit", "Share of limit", "MB", "Peer's MB"]
     try:
-        rows = [measure(name, options, extra) for name in options.scripts or CASES]
+        rows = [measure(name, options, extra) for name in CASES if script_of(name) in (options.scripts or scripts)]
     except RuntimeError as error:
         parser.exit(1, f"{error}\n")
     print(Table(columns, rows).without_empty_columns().markdown())

@@ -1,8 +1,9 @@
-"""What speed.py measures: each script's settings, its peer set up to match, and the machine's limit.
+"""What speed.py measures: each script's settings, its peers set up to match, and the machine's limit.
 
-Run as `speed_cases.py SCRIPT peer|limit THREADS [DEVICE]`, it prints steps a second.
+Run as `speed_cases.py CASE PEER|limit THREADS [DEVICE]`, it prints steps a second.
 """
 
+import importlib
 import runpy
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from jobs import ALGOS
 
 @dataclass
 class Case:
-    peer: str
+    peers: tuple[str, ...]
     steps: int
     warm_up: int  # steps before the clock starts; 0 times the whole process, imports and compilation included
     settings: dict[str, Any]  # changes to the reference preset
@@ -24,32 +25,41 @@ class Case:
 GREEDY = {"start_e": 0.0, "end_e": 0.0}  # Both sides run the network for every action, as in most of a real run.
 ATARI = GREEDY | {"learning_starts": 96, "buffer_size": 10_000}
 SAC = {"model_ratio": [0.0, 0.0], "num_envs": 1, "train_frequency": 1, "learning_starts": 300}
-CASES = {
-    "ppo_lunarlander": Case("Stable-Baselines3", 507_904, 0, {}),
-    "mbpo_reacher": Case("Stable-Baselines3 SAC", 3_500, 500, SAC),
-    "ddqn_metaworld": Case("Stable-Baselines3 DQN", 2_000, 400, GREEDY | {"learning_starts": 300, "double_q": False}),
-    "ddqn_atari": Case("Stable-Baselines3 DQN", 330, 110, ATARI | {"double_q": False, "dueling": False, "huber": True}),
-    "qrdqn_atari": Case("sb3-contrib", 720, 120, ATARI),
-    "iqn_atari": Case("tianshou", 176, 112, ATARI),
-    "fqf_atari": Case("tianshou", 176, 112, ATARI),
-    "rainbow_atari": Case("tianshou", 400, 112, ATARI),
-    "a2c_atari": Case("Stable-Baselines3", 4_400, 400, {}),
-    "ppo_atari": Case("Stable-Baselines3", 3_072, 1_024, {}),
-    "pqn_atari": Case("", 3_072, 1_024, {}),  # No peer has it.
-    "dqn_cartpole": Case("Stable-Baselines3", 21_000, 1_000, GREEDY | {"learning_starts": 300}),
-    "sac_mujoco": Case("Stable-Baselines3", 1_200, 400, {"learning_starts": 300}),
-    "td3_mujoco": Case("Stable-Baselines3", 1_600, 400, {"learning_starts": 300}),
+SMALL = {"hidden_sizes": [64, 64], "learning_starts": 300}
+PLAIN_DQN = {"double_q": False, "dueling": False, "huber": True}
+PACKAGES = {"Stable-Baselines3": "stable_baselines3", "sb3-contrib": "sb3_contrib", "SBX": "sbx"}
+TWINS = ("Stable-Baselines3", "SBX")
+CASES = {  # A case's name starts with its script's.
+    "ppo_lunarlander": Case(TWINS, 507_904, 0, {}),
+    "dqn_cartpole, 64x64": Case(TWINS, 31_000, 1_000, GREEDY | SMALL),
+    "sac_mujoco, 64x64": Case(TWINS, 3_500, 500, SMALL),
+    "sac_mujoco, 256x256": Case(TWINS, 1_200, 400, {"learning_starts": 300}),
+    "td3_mujoco, 64x64": Case(TWINS, 4_500, 500, SMALL),
+    "td3_mujoco, 256x256": Case(TWINS, 1_600, 400, {"learning_starts": 300}),
+    "mbpo_reacher, as SAC": Case(TWINS, 3_500, 500, SAC),
+    "ddqn_metaworld, as DQN": Case(TWINS, 2_000, 400, GREEDY | {"learning_starts": 300, "double_q": False}),
+    "ddqn_atari, as DQN": Case(TWINS, 330, 110, ATARI | PLAIN_DQN),
+    "qrdqn_atari": Case(("sb3-contrib",), 720, 120, ATARI),
+    "iqn_atari": Case(("tianshou",), 176, 112, ATARI),
+    "fqf_atari": Case(("tianshou",), 176, 112, ATARI),
+    "rainbow_atari": Case(("tianshou",), 400, 112, ATARI),
+    "a2c_atari": Case(("Stable-Baselines3",), 4_400, 400, {}),
+    "ppo_atari": Case(TWINS, 3_072, 1_024, {}),
+    "pqn_atari": Case((), 3_072, 1_024, {}),
 }
 
 
-def stable_baselines(name: str, script: dict[str, Any], args: Any, case: Case) -> float:
+def script_of(case: str) -> str:
+    return case.partition(",")[0]
+
+
+def stable_baselines(name: str, script: dict[str, Any], args: Any, case: Case, package: str) -> float:
+    """Stable-Baselines3, or a package with its interface."""
     import gymnasium as gym
-    import sb3_contrib
-    import stable_baselines3 as sb3
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
     from stable_baselines3.common.vec_env import VecFrameStack
 
-    model: Any
+    sb3 = importlib.import_module(package)
     options: dict[str, Any] = {"gamma": args.gamma, "seed": 1, "device": args.device}
     options |= {"learning_rate": args.policy_lr if name == "sac_mujoco" else args.learning_rate}
     if hasattr(args, "clip_coef"):
@@ -67,7 +77,7 @@ def stable_baselines(name: str, script: dict[str, Any], args: Any, case: Case) -
         elif name == "ppo_atari":
             model = sb3.PPO("CnnPolicy", games, **options)
         else:
-            algorithm = sb3.DQN if name == "ddqn_atari" else sb3_contrib.QRDQN
+            algorithm = sb3.DQN if name == "ddqn_atari" else sb3.QRDQN
             model = algorithm("CnnPolicy", games, **options)
     elif name == "ppo_lunarlander":
         model = sb3.PPO("MlpPolicy", make_vec_env(args.env_id, args.num_envs), **options)
@@ -164,13 +174,16 @@ def limit(script: dict[str, Any], args: Any, case: Case) -> float:
 
 
 def main(name: str, role: str, threads: str, device: str = "cpu") -> None:
-    script, case = runpy.run_path(str(ALGOS / f"{name}.py")), CASES[name]
+    name, case = script_of(name), CASES[name]
+    script = runpy.run_path(str(ALGOS / f"{name}.py"))
     args = script["validated"](case.settings | {"threads": int(threads), "device": device})
     script["torch"].set_num_threads(args.threads)
     if role == "limit":
         print(limit(script, args, case))
+    elif role == "tianshou":
+        print(tianshou(name, script, args, case))
     else:
-        print((tianshou if case.peer == "tianshou" else stable_baselines)(name, script, args, case))
+        print(stable_baselines(name, script, args, case, PACKAGES[role]))
 
 
 if __name__ == "__main__":

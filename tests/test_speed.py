@@ -1,0 +1,24 @@
+"""The speed benchmark's bookkeeping. Nothing here is timed."""
+
+import runpy
+
+import pytest
+import speed
+from harness import ROOT
+from speed_cases import CASES, script_of
+
+
+def test_a_row_is_against_the_fastest_peer_by_its_median():
+    ours, lucky_once, steady = [(90, 5), (100, 7), (500, 6)], [(10, 1), (20, 1), (400, 1)], [(50, 2), (40, 3), (60, 2)]
+    assert speed.row("x", ours, {"A": lucky_once, "B": steady}, 400) == ["x", "B", 100, 50, 2, 400, 0.25, 7, 3]
+    assert speed.row("x", ours, {}, None) == ["x", None, 100, None, None, None, None, 7, None]
+
+
+def test_every_script_has_a_case():
+    assert set(map(script_of, CASES)) == {path.stem for path in (ROOT / "algos").glob("*.py")}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_case_has_settings_that_its_script_takes(name):
+    args = runpy.run_path(str(ROOT / "algos" / f"{script_of(name)}.py"))["validated"](CASES[name].settings)
+    assert getattr(args, "learning_starts", 0) <= CASES[name].warm_up < CASES[name].steps
