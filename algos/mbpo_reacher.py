@@ -217,6 +217,8 @@ class BatchedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(members, 1, outputs).uniform_(-1, 1) / math.sqrt(inputs))
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.weight.shape[2] == 1:  # As a sum, it compiles into one loop with its neighbours.
+            return (inputs * self.weight.mT).sum(dim=2, keepdim=True) + self.bias
         return torch.bmm(inputs.expand(len(self.weight), -1, -1), self.weight) + self.bias
 
 
@@ -321,7 +323,9 @@ def model_loss(args: Args, model: Ensemble, inputs: Tensor, targets: Tensor, ter
     return losses.mean(dim=1).sum()
 
 
-def fit_model(args: Args, model: Ensemble, optimizer: torch.optim.Optimizer, real: Transitions) -> dict[str, Any]:
+def fit_model(
+    args: Args, model: Ensemble, optimizer: torch.optim.Optimizer, real: Transitions, compiled_loss: Any = None
+) -> dict[str, Any]:
     """Train each member on a bootstrap sample, keep its best weights on the held-out steps, and pick the elites."""
     inputs = torch.cat([real.observation, real.action], dim=1)
     targets = torch.cat([real.next_observation - real.observation, real.reward[:, None]], dim=1)
@@ -340,8 +344,10 @@ def fit_model(args: Args, model: Ensemble, optimizer: torch.optim.Optimizer, rea
     epochs = best_epoch = 0
     while epochs < min(args.model_epochs, best_epoch + args.model_patience):
         for batch in bootstrap[:, torch.randperm(len(rows))].split(args.model_batch_size, dim=1):
+            whole = batch.shape[1] == args.model_batch_size  # Each other size would be compiled anew.
+            loss = compiled_loss if compiled_loss and whole else model_loss
             optimizer.zero_grad()
-            model_loss(args, model, inputs[batch], targets[batch], real.terminated[batch]).backward()
+            loss(args, model, inputs[batch], targets[batch], real.terminated[batch]).backward()
             optimizer.step()
         with torch.no_grad():
             predicted, _, _ = model(inputs[held_out])
@@ -432,13 +438,14 @@ def train(args: Args) -> dict[str, Any]:
     envs = Envs(args, processes=args.async_envs)
     update = compiled(args, lambda rows: sac_update(args, agent, target, optimizers, unpack(agent, rows)))
     explore = compiled(args, lambda observations: agent.sample(observations)[0])
+    compiled_loss = compiled(args, model_loss)
 
     def learn() -> None:
         if any(args.model_ratio):
             first_time = len(imagined) == 0
             if first_time or run.due(args.model_frequency):
                 everything = unpack(agent, to_tensor(real.rows[: len(real)], agent))
-                run.losses |= fit_model(args, agent.model, model_optimizer, everything)
+                run.losses |= fit_model(args, agent.model, model_optimizer, everything, compiled_loss)
             if first_time or run.due(args.rollout_frequency):
                 rounds = max(run.due(args.rollout_frequency), 1)
                 length = int(scheduled(args, args.rollout_length, run.step))
@@ -1557,6 +1564,9 @@ def say(message: str) -> None:
         tqdm.write(message, file=sys.stderr)
 
 
+_say_once = cache(say)
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -1613,6 +1623,7 @@ def compiled(args: Args, function: Callable[..., T]) -> Callable[..., T]:
             say(f"warning: `{value}` no longer holds. Make that value a tensor, or its next change ends compiling")
         failures.clear()
         require(len(changes) < 2, "a Python value keeps changing")
+        _say_once("compiling: the first time, this can take a minute")
         with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):  # so that it fails here, if at all
             return torch._inductor.compile(graph, inputs, options)
 

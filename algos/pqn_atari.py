@@ -1490,6 +1490,9 @@ def say(message: str) -> None:
         tqdm.write(message, file=sys.stderr)
 
 
+_say_once = cache(say)
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -1546,6 +1549,7 @@ def compiled(args: Args, function: Callable[..., T]) -> Callable[..., T]:
             say(f"warning: `{value}` no longer holds. Make that value a tensor, or its next change ends compiling")
         failures.clear()
         require(len(changes) < 2, "a Python value keeps changing")
+        _say_once("compiling: the first time, this can take a minute")
         with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):  # so that it fails here, if at all
             return torch._inductor.compile(graph, inputs, options)
 

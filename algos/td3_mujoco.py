@@ -171,6 +171,8 @@ class BatchedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(members, 1, outputs).uniform_(-1, 1) / math.sqrt(inputs))
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.weight.shape[2] == 1:  # As a sum, it compiles into one loop with its neighbours.
+            return (inputs * self.weight.mT).sum(dim=2, keepdim=True) + self.bias
         return torch.bmm(inputs.expand(len(self.weight), -1, -1), self.weight) + self.bias
 
 
@@ -1428,6 +1430,9 @@ def say(message: str) -> None:
         tqdm.write(message, file=sys.stderr)
 
 
+_say_once = cache(say)
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -1484,6 +1489,7 @@ def compiled(args: Args, function: Callable[..., T]) -> Callable[..., T]:
             say(f"warning: `{value}` no longer holds. Make that value a tensor, or its next change ends compiling")
         failures.clear()
         require(len(changes) < 2, "a Python value keeps changing")
+        _say_once("compiling: the first time, this can take a minute")
         with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):  # so that it fails here, if at all
             return torch._inductor.compile(graph, inputs, options)
 

@@ -34,7 +34,7 @@ def changed(script, title):
 def test_scheduled_coefficient(script, capsys):
     run = changed(script, "A scheduled coefficient").train(total_timesteps=512, ent_coef=0.4, compile=True)
     assert logged(run.folder, "charts/ent_coef") == pytest.approx([0.4, 0.3, 0.2, 0.1])
-    assert "compil" not in capsys.readouterr().err.replace(str(run.folder), "")
+    assert not re.search("ends compiling|uncompiled", capsys.readouterr().err)
     assert not same_weights(run.folder, script.train(total_timesteps=512, ent_coef=0.4).folder)
 
 

@@ -133,6 +133,10 @@ def test_only_a_nan_in_a_loss_stops_the_run(script, tag, code, capsys):
     assert (found, error.count(tag), logged(mine.folder(), tag)) == (code, 1, [])
 
 
+def complaints(capsys):
+    return [line for line in capsys.readouterr().err.splitlines() if not line.startswith("compiling: ")]
+
+
 @pytest.mark.parametrize("values", [[1.0, 0.5, 0.25, 0.125, 1.0], [True, False, True, False]])
 def test_a_changing_python_value_costs_one_recompilation_and_one_line(script, values, monkeypatch, capsys):
     graphs, state = [], types.SimpleNamespace(my_coef=None)
@@ -140,7 +144,7 @@ def test_a_changing_python_value_costs_one_recompilation_and_one_line(script, va
     function = script.module.compiled(script.args(compile=True), lambda rows: rows * state.my_coef)
     for state.my_coef in values:
         assert function(torch.ones(2)).tolist() == [state.my_coef] * 2
-    (line,) = capsys.readouterr().err.splitlines()
+    (line,) = complaints(capsys)
     assert (len(graphs), "my_coef" in line, "tensor" in line) == (2, True, True), line
 
 
@@ -150,7 +154,7 @@ def test_other_shapes_and_other_runs_recompile_in_silence(script, monkeypatch, c
     for scale in range(10):
         function = script.module.compiled(script.args(compile=True), lambda rows, scale=scale: rows * scale)
         assert [function(torch.ones(size)).sum() for size in (2, 3, 4, 2)] == [size * scale for size in (2, 3, 4, 2)]
-    assert (len(graphs), capsys.readouterr().err) == (30, "")
+    assert (len(graphs), complaints(capsys)) == (30, [])
 
 
 def test_state_that_appears_in_the_loop(script, monkeypatch, capsys):

@@ -70,6 +70,7 @@ def test_every_kind_of_stop(script):
 def test_compiled_update_resumes_exactly(script):
     unbroken = start(script, compile=True, log_dir=script.log_dir.with_name("unbroken")).wait()
     assert (unbroken.code, "uncompiled" in unbroken.err) == (0, False), unbroken.err
+    assert unbroken.err.count("compiling: ") == 1, "Without a word, the wait looks like a hang."
     assert start(script, f"250:{signal.SIGTERM:d}", compile=True).wait().code == 75
     assert start(script, compile=True).wait().code == 0
     assert same_weights(script.folder(), script.log_dir.with_name("unbroken") / script.folder().name), LOST
