@@ -144,13 +144,15 @@ class Args:
     keep_checkpoint: bool = False  # keep a finished run's state as final.pt, even if it is over 100 MB
     cuda_graphs: bool = False  # with --compile on CUDA, replay the compiled code as CUDA graphs (experimental)
     action_repeat: Size = 1  # steps of the environment that one action is held for; on Atari, a step is 4 frames
+    # multiplies the last layer's first weights; at 1, the actions' values start about 1 apart, at random
+    output_scale: NonNegativeFloat = field(default=1.0, metadata={"before": 1.0})
 
 
 PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast",
-        total_timesteps=1_000_000,
+        total_timesteps=800_000,
         num_envs=16,
         screen_size=42,
         conv_filters=(16, 32, 32),
@@ -161,15 +163,18 @@ PRESETS = {
         normalize_steps=4_000,
         gamma=0.98,
         num_steps=32,
+        q_lambda=0.8,
         update_epochs=2,
         minibatch_size=64,
         learning_rate=5e-4,
-        anneal_fraction=0.6,
-        exploration_steps=100_000,
+        anneal_fraction=0.5,
+        end_e=0.02,
+        exploration_steps=50_000,
         eval_every=0,
         eval_episodes=20,
         threads=1,
         compile=True,
+        output_scale=0.05,
     ),
 }
 
@@ -241,6 +246,7 @@ class Agent(nn.Module):
         self.norm = nn.LayerNorm(args.hidden_size)
         self.last = nn.Linear(args.hidden_size, num_actions)
         initialize(self, gain=math.sqrt(2))
+        self.last.weight.detach().mul_(args.output_scale)
 
     def forward(self, frames: Tensor) -> Tensor:
         """Each action's value [B, A]."""
