@@ -217,7 +217,7 @@ class BatchedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(members, 1, outputs).uniform_(-1, 1) / math.sqrt(inputs))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self.weight.shape[2] == 1:  # As a sum, it compiles into one loop with its neighbours.
+        if self.weight.shape[2] == 1 and torch.compiler.is_compiling():  # As a sum, it joins its neighbours' loop.
             return (inputs * self.weight.mT).sum(dim=2, keepdim=True) + self.bias
         return torch.bmm(inputs.expand(len(self.weight), -1, -1), self.weight) + self.bias
 

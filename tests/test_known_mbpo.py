@@ -129,3 +129,10 @@ def test_a_fixed_temperature_is_the_flags_whatever_the_first_weights(script):
     tuned = script.train(alpha=0.2, autotune=True, total_timesteps=200).folder / "model.pt"
     run = script.train(alpha=0.3, autotune=False, total_timesteps=200, init_from=str(tuned))
     assert logged(run.folder, "losses/alpha")[-1] == pytest.approx(0.3)
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (2, 5, 3)])
+def test_a_layer_with_one_output_is_the_same_when_compiled(script, shape):
+    layer, inputs = script.module.BatchedLinear(2, 3, 1), torch.randn(shape)
+    traced = torch.compile(layer, backend="eager", fullgraph=True)
+    torch.testing.assert_close(traced(inputs), layer(inputs))

@@ -324,6 +324,13 @@ def test_pqn_explores_and_normalises_every_layer(script):
         assert torch.allclose(agent(frames), before, atol=1e-2), "A layer's scale reaches Q: its norm is missing."
 
 
+@pytest.mark.scripts("pqn_atari")
+def test_output_scale_shrinks_the_first_values(script):
+    usual, small = script.agent(output_scale=1.0), script.agent(output_scale=0.05)
+    frames = torch.randint(256, (5, 1, 8, 8), dtype=torch.uint8)
+    assert usual(frames).abs().mean() > 0.1 and torch.allclose(small(frames), 0.05 * usual(frames), atol=1e-6)
+
+
 @pytest.mark.scripts("dqn_cartpole")
 def test_dqns_dueling_and_exploration(script):
     agent = script.agent(dueling=True, end_e=0.2, exploration_steps=1000)
