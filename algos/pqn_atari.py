@@ -316,25 +316,28 @@ def initialize(module: nn.Module, gain: float) -> None:
 
 @torch.no_grad()
 def collect(args: Args, agent: Agent, envs: "Emulators | Envs", run: "Run") -> Batch:
+    # One block for all: a list of frames fragments the heap, and takes seven times the memory.
+    frames = to_tensor(envs.observations, agent).new_empty((args.num_steps, *envs.observations.shape))
     chosen, outcomes = [], []
-    for left in reversed(range(args.num_steps)):
+    for row in range(args.num_steps):
         if agent.encoder.pixels is not None and run.step < args.normalize_steps and not args.init_from:
             agent.encoder.pixels.update(to_tensor(envs.observations[:, -1], agent))
-        frames = to_tensor(envs.observations, agent)
-        q_values = agent(frames)
+        frames[row] = to_tensor(envs.observations, agent)
+        q_values = agent(frames[row])
         action = epsilon_greedy(args, q_values, run.step)
         envs.send(action.cpu().numpy())
-        chosen.append((frames, action, q_values.amax(dim=1)))
+        chosen.append((action, q_values.amax(dim=1)))
         step = envs.receive()
         run.record(step)
         reward, terminal = learning_signal(args, step)
-        cut, cut_value = step.truncated | (left == 0), np.zeros(args.num_envs)  # The return goes on, but not here.
+        cut = step.truncated | (row == args.num_steps - 1)  # The return goes on, but not here.
+        cut_value = np.zeros(args.num_envs)
         if cut.any():
             cut_value[cut] = agent.value(step.next_observation[cut])
         outcomes.append((reward.astype(float), terminal, cut, cut_value))
 
     rewards, terminals, cuts, cut_values = (to_tensor(np.stack(each), agent) for each in zip(*outcomes, strict=True))
-    frames, actions, values = (torch.stack(each) for each in zip(*chosen, strict=True))
+    actions, values = (torch.stack(each) for each in zip(*chosen, strict=True))
     targets = lambda_returns(rewards, torch.where(cuts, cut_values, values.roll(-1, dims=0)), terminals, cuts, args)
     return Batch(*(column.flatten(0, 1) for column in (frames, actions, targets)))
 
