@@ -41,7 +41,7 @@ def run(command: list[str], cache: str) -> tuple[str, float, float]:
         return (
             out.read().strip().rpartition("\n")[2],
             seconds,
-            usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3),
+            usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6,
         )
 
 
