@@ -17,6 +17,7 @@ less model data than the paper; a real step is held out for good, so that refits
 model's loss weighs the reward as much as all state dimensions together (see `--model-loss-weights`).
 
     python algos/mbpo_reacher.py --preset fast
+    python algos/mbpo_reacher.py --preset mujoco --env-id Hopper-v5
     python algos/mbpo_reacher.py --evaluate runs/<run>/model.pt --capture-video 10
 """
 
@@ -144,7 +145,7 @@ class Args:
     stop_at_return: float | None = None  # finish once a periodic evaluation reaches this mean return
 
     # The run
-    preset: Literal["reference", "fast"] = "reference"  # the set of defaults (in Python, use PRESETS)
+    preset: Literal["reference", "fast", "mujoco"] = "reference"  # the set of defaults (in Python, use PRESETS)
     config: str | None = None  # take the defaults from this JSON file
     evaluate: str | None = None  # score this saved model, with its settings as the defaults
     init_from: str | None = None  # start from this saved model's weights
@@ -200,6 +201,44 @@ PRESETS = {
         model_ratio=(0.95, 0.95),
         model_buffer_size=100_000,
         eval_every=0,
+        log_every=250,
+    ),
+    "mujoco": Args(  # for the first 10,000 steps of HalfCheetah, Hopper and their kin
+        preset="mujoco",
+        env_id="HalfCheetah-v5",
+        total_timesteps=10_000,
+        num_envs=1,
+        learning_starts=1_000,
+        buffer_size=100_000,
+        activation="SiLU",
+        layer_norm=True,
+        normalize_observations=True,
+        gamma=0.99,
+        tau=0.02,
+        alpha=0.1,
+        learning_rate=2e-3,
+        q_lr=3e-3,
+        alpha_lr=1e-3,
+        anneal_fraction=0.3,
+        batch_size=128,
+        train_frequency=1,
+        gradient_steps=12,
+        model_hidden_sizes=(200, 200, 200),
+        normalize_targets=True,
+        nll_beta=0.5,
+        model_loss_weights=(8.0, 1.0, 1.0),
+        model_frequency=250,
+        model_epochs=10,
+        model_batch_size=128,
+        model_lr=2e-3,
+        model_weight_decay=1e-4,
+        rollout_frequency=25,
+        num_rollouts=500,
+        rollout_length=(10, 10),
+        model_ratio=(0.95, 0.95),
+        model_buffer_size=200_000,
+        eval_every=0,
+        eval_episodes=10,
         log_every=250,
     ),
 }
