@@ -99,6 +99,7 @@ class Args:
     exploration_noise: NonNegativeFloat = 0.1  # deviation of the noise on actions, whose bounds count as -1 and 1
     policy_noise: NonNegativeFloat = 0.2  # deviation of the noise on the target's next action
     noise_clip: NonNegativeFloat = 0.5  # --policy-noise is clipped to this size
+    saturation_penalty: NonNegativeFloat = 0.0  # on the actor's squared output before tanh (arXiv 2501.16142)
     learning_rate: NonNegativeFloat = 3e-4  # Adam's learning rate for actor and critics
     anneal_fraction: Fraction = 0.0  # last part of the run, over which actor's and critics' learning rates fall to 0
     batch_size: Rows = 256  # transitions in an update
@@ -145,9 +146,11 @@ PRESETS = {
         learning_starts=10_000,
         hidden_sizes=(128, 128),
         normalize_observations=True,
+        gamma=0.993,
         n_step=3,
         tau=0.02,
         exploration_noise=0.2,
+        saturation_penalty=0.1,
         learning_rate=1e-3,
         anneal_fraction=0.5,
         batch_size=128,
@@ -249,8 +252,9 @@ def update_actor(args: Args, agent: Agent, target: Agent, optimizers: dict[str, 
     """One step for the actor, and the targets follow. Returns values to log."""
     first = {name: weight[:1] for name, weight in agent.critics.named_parameters()}  # The others need not run.
     critic = partial(torch.func.functional_call, agent.critics, first)
-    actor_loss = -agent.q_values(critic, batch.observation, agent.greedy(batch.observation)).mean()
-    optimizers["actor"].minimize(actor_loss)
+    unsquashed = agent.actor(agent.inputs(batch.observation))
+    actor_loss = -agent.q_values(critic, batch.observation, unsquashed.tanh()).mean()
+    optimizers["actor"].minimize(actor_loss + args.saturation_penalty * unsquashed.square().mean())
     follow(target, agent, args.tau)
     return {"actor_loss": actor_loss}
 
