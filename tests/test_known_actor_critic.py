@@ -68,6 +68,21 @@ def test_noises(script):
 
 
 @pytest.mark.scripts("td3_mujoco")
+def test_the_saturation_penalty_holds_the_actor_where_tanh_has_a_slope(script):
+    """With a value equal to the action, tanh(u) - 0.1 u^2 peaks at u = 1.296. Without the penalty it has no peak."""
+    states, outputs = torch.zeros(2, 8), []
+    for penalty in (0.1, 0.0):
+        agent = script.agent(saturation_penalty=penalty)
+        agent.q_values = lambda critics, observations, actions: actions.T
+        optimizers = {"actor": script.module.Adam(agent.actor.parameters(), 1e-2)}
+        for _ in range(300):
+            batch = script.module.Batch(states, None, None, None, None)
+            script.module.update_actor(agent.args, agent, agent, optimizers, batch)
+        outputs.append(agent.actor(states)[0].item())
+    assert outputs[0] == pytest.approx(1.296, abs=0.01) and outputs[1] > 3
+
+
+@pytest.mark.scripts("td3_mujoco")
 def test_ddpg(script):
     run = script.train("Bits", gamma=0.5, num_critics=1, policy_noise=0.0, policy_frequency=1)
     assert run.result["return_mean"] == 10
