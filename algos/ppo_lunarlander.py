@@ -314,10 +314,9 @@ def collect(args: Args, agent: Agent, envs: "Envs", run: "Run", discounted: Tens
     following, *columns = map(np.stack, zip(*outcomes, strict=True))
     rewards, terminated, truncated = (to_tensor(column, agent) for column in columns)
     if args.normalize_rewards:
-        returns = rewards.clone()
-        for row, going in zip(returns, ~(terminated | truncated), strict=True):
-            torch.mul(row.add_(discounted, alpha=args.gamma), going, out=discounted)
-        agent.return_moments.update(returns.flatten())
+        for reward, ended in zip(rewards, terminated | truncated, strict=True):
+            agent.return_moments.update(discounted.mul_(args.gamma).add_(reward))
+            discounted.mul_(~ended)
         rewards = (rewards / (agent.return_moments.variance + 1e-8).sqrt()).clamp(-10, 10)
     inputs, actions = torch.stack(seen), torch.cat(chosen)
     values, next_values = agent.critic(inputs).squeeze(2), agent.critic(agent.inputs(following)).squeeze(2)
