@@ -102,7 +102,8 @@ def test_flags_and_their_reference_defaults_are_kept(script):
 @pytest.mark.scripts(*sorted(path.parent.name for path in ROOT.glob("benchmark/results/*/model.pt")))
 def test_shipped_model_plays(script):
     model = ROOT / "benchmark" / "results" / script.name / "model.pt"
-    args = script.module.parse_args(["--evaluate", str(model), "--eval-episodes", "1", "--eval-max-steps", "500"])
+    steps = "1000" if script.name.endswith("_atari") else "500"  # A winner at Pong may still lose the first points.
+    args = script.module.parse_args(["--evaluate", str(model), "--eval-episodes", "1", "--eval-max-steps", steps])
     floor = {
         "ppo_lunarlander": 200,
         "mbpo_reacher": -8,
