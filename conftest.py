@@ -3,6 +3,7 @@
 It is not in tests/, where pytest would not find these options when the copy lies in the project's root.
 """
 
+import os
 import shlex
 from pathlib import Path
 
@@ -31,6 +32,12 @@ def pytest_configure(config):
         raise pytest.UsageError("--script and --like go together")
     if copy and not copy.is_file():
         raise pytest.UsageError(f"no such script: {copy}")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores while Slurm runs, since its tests wait for minutes."""
+    return os.cpu_count() + 1 if "ONEFILE_RL_TEST_SLURM_CONF" in os.environ else None
 
 
 def pytest_generate_tests(metafunc):

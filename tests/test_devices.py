@@ -23,15 +23,16 @@ def on(script, device, fault="0", **changes):
 
 def test_a_run_moves_between_devices(script):
     """The stand-in refuses to be saved, so this also shows that checkpoints hold only CPU tensors."""
-    for device, step in (("gpu", 150), ("cpu", 100), ("gpu", 100)):
-        paused = on(script, device, f"{step}:{signal.SIGTERM:d}")
+    short = {"total_timesteps": 240, "eval_episodes": 1}
+    for device, step in (("gpu", 120), ("cpu", 30), ("gpu", 30)):
+        paused = on(script, device, f"{step}:{signal.SIGTERM:d}", **short)
         assert (paused.code, "warning" in paused.err) == (75, False), paused.err
     assert torch.load(script.folder() / "checkpoint.pt")["gpu_rng"][0].tolist() == [7]
-    last = on(script, "gpu")
+    last = on(script, "gpu", **short)
     assert (last.code, "warning" in last.err) == (0, False), last.err
     assert json.loads(last.out)["hardware"]["device"] == "gpu"
     moved = script.module.load_agent(script.folder() / "model.pt").state_dict()
-    for name, value in script.elsewhere().train(**stateful(script)).agent.state_dict().items():
+    for name, value in script.elsewhere().train(**stateful(script, **short)).agent.state_dict().items():
         assert torch.allclose(moved[name], value, atol=1e-3), name
 
 

@@ -88,6 +88,7 @@ def some_picture(rng):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.scripts(*FLAT, "ddqn_atari", "a2c_atari")
+@pytest.mark.shared("mbpo_reacher", "sac_mujoco", "ddqn_metaworld", "dqn_cartpole", "ddqn_atari")
 def test_every_action_is_inside_its_space(script):
     for seed in range(8 if script.pixels else 24):
         rng = np.random.default_rng(seed)

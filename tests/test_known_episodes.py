@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import torch
 import toys
-from harness import ACTOR_CRITIC, ATARI, ATARI_Q, BOX, STEP_REPLAY, logged
+from harness import ACTOR_CRITIC, ATARI, ATARI_Q, ATARI_ROLLOUTS, BOX, FLAT, STEP_REPLAY, logged
+
+one_frame_replay = pytest.mark.shared(*FLAT, *ATARI_ROLLOUTS)  # FQF's stands for that of Atari's other Q-learners
 
 
+@one_frame_replay
 def test_time_limit_is_not_a_termination(script):
     value = script.train("Constant").value()
     assert value == pytest.approx(10, abs=0.5), (
@@ -14,6 +17,7 @@ def test_time_limit_is_not_a_termination(script):
     )
 
 
+@one_frame_replay
 def test_time_limit_bootstraps_from_the_true_last_observation(script):
     value = script.train("Loop").value(1)
     assert value == pytest.approx(10, abs=0.5), (
@@ -23,7 +27,9 @@ def test_time_limit_bootstraps_from_the_true_last_observation(script):
 
 def test_reset_is_not_a_step(script):
     toys.LOG.clear()
-    run = script.train("Constant", {"length": 1, "ends": True}, gamma=0.5)
+    run = script.train(
+        "Constant", {"length": 1, "ends": True}, gamma=0.5, total_timesteps=script.args().total_timesteps // 2
+    )
     assert run.value() == pytest.approx(1, abs=0.1), (
         "One step that pays 1 and terminates is worth 1. Near 0.67, resets are stored as steps; near 2, terminations "
         "are bootstrapped."
@@ -41,6 +47,7 @@ def test_advantages_stop_at_a_cut(script):
 
 
 @pytest.mark.scripts(*ATARI_Q, *STEP_REPLAY)
+@one_frame_replay
 def test_short_n_step_window(script):
     value = script.train("Constant", {"length": 2}, n_step=3).value()
     assert value == pytest.approx(10, abs=0.5), (
@@ -121,9 +128,15 @@ def test_normaliser_travels_with_the_model(script):
 
 
 @pytest.mark.scripts(*ATARI)
+def test_pixel_normaliser_sees_the_first_frames(script):
+    pixels = script.train("Bits", normalize_steps=100, total_timesteps=128).agent.encoder.pixels
+    assert pixels.mean[0, 0] == pytest.approx(127, abs=40), "Row 0 is lit in half of the frames."
+
+
+@pytest.mark.scripts(*ATARI)
+@pytest.mark.shared("a2c_atari", "pqn_atari")
 def test_pixel_normaliser_travels_with_the_model(script):
     run = script.train("Bits", normalize_steps=100, gamma=0.5, eval_epsilon=0.0)
-    assert run.agent.encoder.pixels.mean[0, 0] == pytest.approx(127, abs=40), "Row 0 is lit in half of the frames."
     assert run.score()["return_mean"] == 10, (
         "A new process scores the saved model differently. Is something missing from its state_dict?"
     )

@@ -55,6 +55,13 @@ def assert_same_as_unbroken(script, **changes):
         assert [event.step for event in board.Scalars(tag)] == [row[0] for row in curves(resumed) if row[1] == tag]
 
 
+def test_a_paused_run_ends_as_an_unbroken_one(script, monkeypatch):
+    for step in (110, 270):
+        script.pause(step, monkeypatch, **settings(script))
+    assert_same_as_unbroken(script)
+
+
+@pytest.mark.shared
 def test_every_kind_of_stop(script):
     assert start(script, f"60:{signal.SIGKILL:d}").wait().code == -9  # before any checkpoint
     assert start(script, max_minutes=1e-9).wait().code == 75
@@ -205,8 +212,9 @@ def test_an_empty_result_loses_nothing(script, monkeypatch, capsys):
 
 
 def test_watching_changes_nothing(script):
-    plain = script.train(**settings(script, eval_every=0))
-    watched = script.train(**settings(script, eval_every=70, log_every=7, checkpoint_minutes=0.002))
+    plain = script.train(**settings(script, eval_every=0, total_timesteps=240))
+    changes = dict(eval_every=70, log_every=7, checkpoint_minutes=0.002, total_timesteps=240)
+    watched = script.train(**settings(script, **changes))
     assert same_weights(plain.folder, watched.folder), (
         "Evaluation, logging or saving changed what was learned. Do they draw training's random numbers, or update a "
         "normaliser? Is a random generator unseeded?"

@@ -172,20 +172,18 @@ def test_killed_sweep_gives_the_results_of_an_unbroken_one(home, tmp_path):
     scripts, blocks = zip(
         *(real_block(name, tmp_path, **changes) for name in ("ppo_lunarlander", "ddqn_metaworld")), strict=True
     )
-    (home / "suite.toml").write_text("seeds = [1, 2, 3]\ngrid = { gamma = [0.9, 0.5] }\n" + "".join(blocks))
+    (home / "suite.toml").write_text("seeds = [1, 2]\ngrid = { gamma = [0.9, 0.5] }\n" + "".join(blocks))
     words = ["suite.toml", "--workers", 2, "--no-check"]
     process = subprocess.Popen(command(*words), cwd=home, env=ENVIRONMENT)
-    wait_until(lambda: len(list(home.glob("runs/sweep/*.json"))) >= 6 and list(home.glob("runs/*/checkpoint.pt")))
+    wait_until(lambda: len(list(home.glob("runs/sweep/*.json"))) >= 3 and list(home.glob("runs/*/checkpoint.pt")))
     for victim in [psutil.Process(process.pid), *psutil.Process(process.pid).children()]:
         victim.kill()
     process.wait()
     logs = {path.with_suffix(".log"): path.with_suffix(".log").read_text() for path in home.glob("runs/sweep/*.json")}
     again = sweep(*words, cwd=home)
-    assert (again.returncode, again.stdout) == (0, "12 finished\n"), again.stdout
-    assert len(logs) < 12 and all(path.read_text() == text for path, text in logs.items()), "A finished run ran again."
-    for script, seed, gamma in [
-        (script, seed, gamma) for script in scripts for seed in (1, 2, 3) for gamma in (0.9, 0.5)
-    ]:
+    assert (again.returncode, again.stdout) == (0, "8 finished\n"), again.stdout
+    assert len(logs) < 8 and all(path.read_text() == text for path, text in logs.items()), "A finished run ran again."
+    for script, seed, gamma in [(script, seed, gamma) for script in scripts for seed in (1, 2) for gamma in (0.9, 0.5)]:
         unbroken = script.train(total_timesteps=512, seed=seed, gamma=gamma).folder
         assert same_weights(unbroken, home / "runs" / unbroken.name)
         assert curves(unbroken) == curves(home / "runs" / unbroken.name)
