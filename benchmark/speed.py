@@ -28,11 +28,11 @@ WORKER = Path(__file__).with_name("speed_cases.py")
 Turns = list[tuple[float, float]]  # steps a second and peak MB, for each turn
 
 
-def run(command: list[str], cache: str) -> tuple[str, float, float]:
+def run(command: list[str], cache: str | None = None) -> tuple[str, float, float]:
     """A process's last line of output, its seconds, and its peak memory in MB."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        start = time.monotonic()
-        process = subprocess.Popen(command, stdout=out, stderr=err, env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache})
+        start, environment = time.monotonic(), os.environ | ({"TORCHINDUCTOR_CACHE_DIR": cache} if cache else {})
+        process = subprocess.Popen(command, stdout=out, stderr=err, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode, seconds = os.waitstatus_to_exitcode(status), time.monotonic() - start
         out.seek(0), err.seek(0)
@@ -46,13 +46,13 @@ def run(command: list[str], cache: str) -> tuple[str, float, float]:
 
 
 def time_ours(script: Path, case: Case, options: argparse.Namespace, extra: list[str]) -> tuple[float, float]:
-    """Steps a second, and peak memory. The compiler's cache starts empty."""
+    """Steps a second, and peak memory. Where the whole run is timed, the compiler's cache starts empty."""
     settings = case.settings | {"total_timesteps": case.steps, "log_every": case.warm_up or case.steps}
     settings |= {"threads": options.threads, "device": options.device}
     settings |= {"eval_every": 0, "eval_episodes": 1, "eval_max_steps": 1}
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, str(script), *as_flags(settings), *extra, "--log-dir", f"{folder}/runs"]
-        line, seconds, memory = run(command, f"{folder}/cache")
+        line, seconds, memory = run(command, None if case.warm_up else f"{folder}/cache")
         if not case.warm_up:
             return json.loads(line)["steps"] / seconds, memory
         rows = [line.split(",") for line in next(Path(folder).glob("runs/*/metrics.csv")).read_text().splitlines()]
@@ -61,9 +61,7 @@ def time_ours(script: Path, case: Case, options: argparse.Namespace, extra: list
 
 
 def time_worker(name: str, role: str, options: argparse.Namespace) -> tuple[float, float]:
-    with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, str(WORKER), name, role, str(options.threads), options.device]
-        line, seconds, memory = run(command, cache)
+    line, seconds, memory = run([sys.executable, str(WORKER), name, role, str(options.threads), options.device])
     whole_run = role != "limit" and not CASES[name].warm_up
     return CASES[name].steps / seconds if whole_run else float(line), memory
 

@@ -74,12 +74,18 @@ def test_every_kind_of_stop(script):
 
 @pytest.mark.shipped
 @pytest.mark.scripts("sac_mujoco", *(pytest.param(name, marks=pytest.mark.shared) for name in ONE_OF_EACH))
-def test_compiled_update_resumes_exactly(script):
-    unbroken = start(script, compile=True, log_dir=script.log_dir.with_name("unbroken")).wait()
+def test_compiled_update_resumes_exactly_and_serves_other_runs(script, tmp_path):
+    def run(fault=None, **changes):
+        environment = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")} | ({"TOY_FAULT": fault} if fault else {})
+        return script.run(script.flags(**settings(script, compile=True, **changes)), environment=environment)
+
+    unbroken = run(log_dir=tmp_path / "unbroken")
     assert (unbroken.code, "uncompiled" in unbroken.err) == (0, False), unbroken.err
     assert unbroken.err.count("compiling: ") == 1, "Without a word, the wait looks like a hang."
-    assert start(script, f"250:{signal.SIGTERM:d}", compile=True).wait().code == 75
-    assert start(script, compile=True).wait().code == 0
+    graphs = set(tmp_path.glob("cache/fxgraph/*/*"))
+    assert run(log_dir=tmp_path / "other", seed=2, total_timesteps=240).code == 0
+    assert graphs and set(tmp_path.glob("cache/fxgraph/*/*")) == graphs, "Another seed or length compiled again."
+    assert (run(f"250:{signal.SIGTERM:d}").code, run().code) == (75, 0)
     assert same_weights(script.folder(), script.log_dir.with_name("unbroken") / script.folder().name), LOST
     if script.name in ("ppo_lunarlander", "ddqn_metaworld"):  # Their updates draw no random numbers.
         eager = script.train(**settings(script), log_dir=str(script.log_dir.with_name("eager"))).agent.state_dict()
