@@ -15,7 +15,7 @@ The reference settings are those of toshikwa/fqf-iqn-qrdqn.pytorch.
 Departures: one set of fractions serves all actions; the fraction gradient also holds where the learned quantile
 function falls; evaluation plays 30 games, not 125,000 steps. Without `--double-q`, the next action is chosen with the
 target network's proposal layer, not the online one, and with `--noisy` the noise is not drawn again for that choice.
-On a GPU that has bfloat16 the wide layers run in it, unless `--precision fp32`.
+The fast preset has `--weigh-targets`. A GPU that has bfloat16 runs the wide layers in it, unless `--precision fp32`.
 
     python algos/fqf_atari.py --env-id PongNoFrameskip-v4 --preset fast
     python algos/fqf_atari.py --evaluate runs/<run>/model.pt --capture-video 1
@@ -167,6 +167,7 @@ class Args:
     cuda_graphs: bool = False  # with --compile on CUDA, replay the compiled code as CUDA graphs (experimental)
     flat_start: bool = field(default=False, metadata={"before": False})  # at first, give all fractions one quantile
     action_repeat: Size = 1  # steps of the environment that one action is held for; on Atari, a step is 4 frames
+    weigh_targets: bool = field(default=False, metadata={"before": False})  # by their bins' widths, not equally
 
 
 PRESETS = {
@@ -205,6 +206,7 @@ PRESETS = {
         num_cosines=32,
         flat_start=True,
         fraction_lr=2e-6,
+        weigh_targets=True,
         priority_error="means",
     ),
 }
@@ -346,13 +348,11 @@ class Agent(nn.Module):
         return self.q_values(self.encoder(to_tensor(observations, self))).amax(dim=1).cpu().numpy()
 
 
-def fraction_gradient(
-    at_edges: Tensor,  # [B, N - 1], the quantiles at the inner edges
-    at_midpoints: Tensor,  # [B, N]
-) -> Tensor:  # [B, N - 1]
-    """The 1-Wasserstein distance's derivative in each inner edge (Yang et al. 2019, proposition 1).
+def fraction_gradient(at_edges: Tensor, at_midpoints: Tensor) -> Tensor:
+    """The 1-Wasserstein distance's derivative in each inner edge [B, N - 1] (Yang et al. 2019, proposition 1).
 
-    Where the quantile function F rises, this is the paper's 2 F(edge) - F(midpoint before) - F(midpoint after).
+    It takes the quantiles at those edges [B, N - 1] and at the midpoints [B, N]. Where the quantile function F rises,
+    it is the paper's 2 F(edge) - F(midpoint before) - F(midpoint after).
     """
     return (at_edges - at_midpoints[:, :-1]).abs() - (at_edges - at_midpoints[:, 1:]).abs()
 
@@ -372,8 +372,9 @@ def compute_loss(args: Args, agent: Agent, target: Agent, batch: "Batch") -> tup
         next_quantiles = of_action(target.quantiles(next_features, fractions), next_action)
         targets = batch.reward[:, None] + batch.discount[:, None] * next_quantiles
         gradient = fraction_gradient(of_action(agent.quantiles(features, edges[:, 1:-1]), batch.action), quantiles)
+        shares = args.num_quantiles * edges.diff(dim=1)[:, None] if args.weigh_targets else 1.0
 
-    quantile_losses = quantile_huber_loss(quantiles, targets, fractions, args.kappa)
+    quantile_losses = quantile_huber_loss(quantiles, targets, fractions, args.kappa, shares)
     fraction_losses = (gradient * edges[:, 1:-1]).sum(dim=1)  # its derivative in the edges is `gradient`
     losses = quantile_losses + fraction_losses - args.ent_coef * entropy
     logged = {"quantile_loss": quantile_losses.mean(), "q_values": quantiles.mean()}
@@ -389,12 +390,13 @@ def quantile_huber_loss(
     targets: Tensor,  # [B, M], samples of the target distribution
     fractions: Tensor,  # [B, N], the fraction that each quantile stands for
     kappa: float,
+    shares: Tensor | float = 1.0,  # [B, 1, M], each target's probability times M
 ) -> Tensor:  # [B]
     """Too low a quantile costs its fraction, too high a one the rest (Dabney et al. 2018, eq. 3)."""
     errors = targets[:, None, :] - quantiles[:, :, None]  # [B, N, M]
     huber = F.huber_loss(errors, torch.zeros_like(errors), reduction="none", delta=kappa)
     weights = torch.where(errors < 0, 1 - fractions[:, :, None], fractions[:, :, None])
-    return (weights * huber).mean(dim=2).sum(dim=1) / kappa
+    return (shares * weights * huber).mean(dim=2).sum(dim=1) / kappa
 
 
 def absolute_error(quantiles: Tensor, targets: Tensor, between: str) -> Tensor:
@@ -419,9 +421,8 @@ def train(args: Args) -> dict[str, Any]:
     parameters = [parameter for name, parameter in agent.named_parameters() if not name.startswith("proposal.")]
     epsilon = args.adam_eps or 0.01 / args.batch_size
     optimizer = torch.optim.Adam(parameters, args.learning_rate, eps=epsilon, fused=True)
-    fraction_optimizer = torch.optim.RMSprop(
-        agent.proposal.parameters(), args.fraction_lr, args.fraction_alpha, args.fraction_eps
-    )
+    rmsprop = partial(torch.optim.RMSprop, lr=args.fraction_lr, alpha=args.fraction_alpha, eps=args.fraction_eps)
+    fraction_optimizer = rmsprop(agent.proposal.parameters())
     rng = np.random.default_rng(args.seed)
     replay = Replay(args)
     envs = make_envs(args)

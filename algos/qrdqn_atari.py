@@ -345,12 +345,13 @@ def quantile_huber_loss(
     targets: Tensor,  # [B, M], samples of the target distribution
     fractions: Tensor,  # [B, N], the fraction that each quantile stands for
     kappa: float,
+    shares: Tensor | float = 1.0,  # [B, 1, M], each target's probability times M
 ) -> Tensor:  # [B]
     """Too low a quantile costs its fraction, too high a one the rest (Dabney et al. 2018, eq. 3)."""
     errors = targets[:, None, :] - quantiles[:, :, None]  # [B, N, M]
     huber = F.huber_loss(errors, torch.zeros_like(errors), reduction="none", delta=kappa)
     weights = torch.where(errors < 0, 1 - fractions[:, :, None], fractions[:, :, None])
-    return (weights * huber).mean(dim=2).sum(dim=1) / kappa
+    return (shares * weights * huber).mean(dim=2).sum(dim=1) / kappa
 
 
 def absolute_error(quantiles: Tensor, targets: Tensor, between: str) -> Tensor:

@@ -216,6 +216,21 @@ def test_learned_fractions_beat_even_ones_on_a_skewed_return_with_two_peaks(scri
 
 
 @pytest.mark.scripts("fqf_atari")
+@pytest.mark.parametrize(("weigh_targets", "upper_share"), [(True, 0.1), (False, 0.5)])
+def test_a_target_counts_by_the_width_of_its_bin(script, monkeypatch, weigh_targets, upper_share):
+    agent = script.agent(num_quantiles=2, dueling=False, kappa=1.0, weigh_targets=weigh_targets)
+    target = copy.deepcopy(agent)
+    set_values(agent.proposal, np.log([0.9, 0.1]).tolist())  # The midpoints are 0.45 and 0.95.
+    set_values(agent.head.advantage, [0.0, 0.0])
+    monkeypatch.setattr(target, "quantiles", lambda _, at: 10.0 * (at > 0.9)[:, :, None].expand(-1, -1, 2))
+    loss = script.module.compute_loss(agent.args, agent, target, batch_of(script, 3))[2]["quantile_loss"]
+    assert loss.item() == pytest.approx(upper_share * (0.45 + 0.95) * (9 - 0.5)), (
+        "The targets are 0 in a bin of 0.9 and 9 in a bin of 0.1. With --weigh-targets the 9 has a tenth of the "
+        "weight; as in the paper, half."
+    )
+
+
+@pytest.mark.scripts("fqf_atari")
 def test_neither_loss_reaches_the_other_network(script, monkeypatch):
     def reached(silenced, silence):
         agent = script.agent()
