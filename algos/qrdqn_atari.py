@@ -159,6 +159,7 @@ class Args:
     keep_checkpoint: bool = False  # keep a finished run's state as final.pt, even if it is over 100 MB
     cuda_graphs: bool = False  # with --compile on CUDA, replay the compiled code as CUDA graphs (experimental)
     action_repeat: Size = 1  # steps of the environment that one action is held for; on Atari, a step is 4 frames
+    flat_start: bool = field(default=False, metadata={"before": False})  # at first, make every quantile 0
 
 
 PRESETS = {
@@ -194,6 +195,7 @@ PRESETS = {
         threads=1,
         compile=True,
         num_quantiles=8,
+        flat_start=True,
         priority_error="means",
     ),
 }
@@ -299,6 +301,10 @@ class Agent(nn.Module):
         self.args, self.num_actions = args, num_actions
         self.encoder = Encoder(args)
         self.head = Head(args, self.encoder.size, num_actions, args.num_quantiles)
+        if args.flat_start:  # Random first quantiles are noise, which the loss would end by killing hidden units.
+            for name, parameter in self.head.named_parameters():
+                if name.endswith(("weight", "bias")) and not name.startswith("hidden"):
+                    nn.init.zeros_(parameter)
 
     def quantiles(self, features: Tensor) -> Tensor:
         """The return's quantiles [B, N, A]."""

@@ -355,3 +355,12 @@ def test_dqns_dueling_and_exploration(script):
     assert agent.value(states[:1]) == pytest.approx(12), "Q should be value + advantage - mean advantage."
     chances = [script.module.explore(agent.args, agent, states, step, rng).mean() for step in (0, 500, 5000)]
     assert chances == pytest.approx([0.5, 0.3, 0.1], abs=0.03), "Epsilon should fall linearly, then stay."
+
+
+@pytest.mark.scripts("qrdqn_atari")
+@pytest.mark.parametrize("switches", [{}, {"dueling": True, "noisy": True}])
+def test_a_flat_start_is_zero_and_can_learn(script, switches):
+    agent, batch = script.agent(flat_start=True, **switches).eval(), batch_of(script, 3)
+    assert not agent.quantiles(agent.encoder(batch.observation)).any()
+    script.module.compute_loss(agent.args, agent, agent, batch._replace(reward=batch.reward + 1))[0].backward()
+    assert agent.head.advantage.weight.grad.any(), "Only the last layer may start at 0, or nothing has a gradient."
