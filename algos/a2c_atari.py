@@ -150,8 +150,9 @@ PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast",
-        total_timesteps=2_000_000,
+        total_timesteps=2_400_000,
         num_envs=16,
+        frame_stack=4,
         screen_size=42,
         conv_filters=(16, 32, 32),
         conv_kernels=(4, 4, 3),
@@ -161,6 +162,7 @@ PRESETS = {
         normalize_steps=4_000,
         gamma=0.98,
         gae_lambda=0.9,
+        ent_coef=0.002,
         learning_rate=7e-4,
         anneal_fraction=0.6,
         adam_eps=1e-5,
