@@ -4,11 +4,14 @@ BIN := $(VENV)/bin
 # Which build of torch: auto, cpu, cuda (PyPI's), or one of PyTorch's own, such as cu126 for GPUs before the T4.
 TORCH ?= auto
 PIN := $(shell grep '^torch==' requirements.txt)
+# Where the CPU does the work and has bfloat16 instructions, these save a third of the time. Elsewhere they can cost much.
+QUICK = $(shell grep -qsw avx512_bf16 /proc/cpuinfo && [ $$(nproc) -gt 1 ] && ! nvidia-smi -L >/dev/null 2>&1 \
+    && echo --precision bf16 --threads 2)
 
 .PHONY: pong install test check results
 
 pong: install
-	$(BIN)/python algos/fqf_atari.py --env-id PongNoFrameskip-v4 --preset fast $(ARGS)
+	$(BIN)/python algos/fqf_atari.py --env-id PongNoFrameskip-v4 --preset fast $(QUICK) $(ARGS)
 
 install: $(VENV)/.installed
 
