@@ -86,11 +86,17 @@ class Args:
     num_envs: Size = 1  # environments stepped together
     vary_positions: bool = False  # a new layout for every episode, so that evaluation's are never trained on
     box_position: tuple[float, float] = (-0.09, 0.86)  # button-press's fixed x and y; other tasks fix seed 0's layout
-    observation: Literal["first6", "full", "relative"] = "first6"  # what is seen of a task's 39 values
-    # let `relative` show the second object of hammer, stick-push and stick-pull
+    observation: Literal["first6", "full", "relative", "grasp"] = "first6"  # what is seen of a task's 39 values
+    # let `relative` and `grasp` show the second object of hammer, stick-push and stick-pull
     second_object: bool = field(default=True, kw_only=True, metadata={"before": False})
     action_repeat: PositiveInt = 1  # simulator steps that an action lasts
     reward_scale: PositiveFloat = 1.0  # multiplies the rewards that are learned from
+    # simulator steps in a task's training episodes; evaluation's have 500
+    horizon: Annotated[int, pydantic.Field(ge=1, le=500)] = field(default=500, kw_only=True, metadata={"before": 500})
+    # learn from a task's reward r as 10 (r / 10) ** this: below 1, the small rewards of approaching count for more
+    reward_power: PositiveFloat = field(default=1.0, kw_only=True, metadata={"before": 1.0})
+    # added to the reward that is learned from, at each step at which a task reports success
+    success_bonus: NonNegativeFloat = field(default=0.0, kw_only=True, metadata={"before": 0.0})
 
     # The network
     bins: Annotated[int, pydantic.Field(ge=2)] = 5  # evenly spaced values of each action dimension
@@ -158,14 +164,17 @@ PRESETS = {
         total_timesteps=100_000,
         num_envs=4,
         vary_positions=True,
-        observation="relative",
-        action_repeat=4,
+        observation="grasp",
+        action_repeat=2,
         reward_scale=0.01,
+        horizon=200,
+        reward_power=0.5,
+        success_bonus=2.0,
         bins=3,
         factored=True,
         hidden_sizes=(128, 128),
         layer_norm=True,
-        gamma=0.95,
+        gamma=0.97,
         n_step=3,
         learning_rate=1e-3,
         anneal_fraction=0.5,
@@ -175,7 +184,7 @@ PRESETS = {
         train_frequency=4,
         gradient_steps=1,
         start_e=0.5,
-        end_e=0.1,
+        end_e=0.03,
         epsilon_decay=0.96,
         eval_every=0,
         eval_episodes=50,
@@ -321,14 +330,16 @@ def train(args: Args) -> dict[str, Any]:
 
 def features(values: np.ndarray, kind: str, second_object: bool = False) -> np.ndarray:
     """What the agent sees of a task's 39 values."""
-    if kind != "relative":
+    if kind in ("first6", "full"):
         return values[:6] if kind == "first6" else values  # the first six: hand xyz, gripper, the object's x and y
     hand, gripper, thing, other, goal = values[0:3], values[3:4], values[4:7], values[11:14], values[36:39]
     last_hand, last_thing = values[18:21], values[22:25]
-    pairs = [thing - hand, goal - thing, goal - hand] + ([other - thing, goal - other] if second_object else [])
+    tip = hand - (0, 0, 0.045) if kind == "grasp" else hand  # The fingertips are that far below the hand.
+    pairs = [thing - tip, goal - thing, goal - tip] + ([other - thing, goal - other] if second_object else [])
     offsets = np.concatenate(pairs)  # in metres; the tanh magnifies the last few cm
     speeds = np.concatenate([hand - last_hand, thing - last_thing])
-    return np.concatenate([5 * (hand - (0, 0.6, 0.2)), gripper, 5 * offsets, np.tanh(30 * offsets), 50 * speeds])
+    seen = [5 * (hand - (0, 0.6, 0.2)), gripper, 5 * offsets, np.tanh(30 * offsets), 50 * speeds]
+    return np.concatenate([*seen, values[7:11]] if kind == "grasp" else seen)  # 7:11 is the object's quaternion
 
 
 # ==== Annealing ====
@@ -410,6 +421,21 @@ class Task(gym.Wrapper):
         return self.features(values), reward, terminated, truncated, info
 
 
+class Shaped(gym.Wrapper):
+    """Changes the reward that is learned from. `Scored`, inside it, keeps the task's own for every score."""
+
+    def __init__(self, env: gym.Env, power: float, bonus: float) -> None:
+        super().__init__(env)
+        self.power, self.bonus = power, bonus
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, own, terminated, truncated, info = self.env.step(action)
+        reward = float(own)
+        if self.power != 1 and reward > 0:
+            reward = 10 * (reward / 10) ** self.power  # 10 is a step's greatest reward
+        return observation, reward + self.bonus * float(info["success"]), terminated, truncated, info
+
+
 class Repeat(gym.Wrapper):
     """Repeats an action and sums its rewards. `info` counts the simulator's steps, and has each one's success."""
 
@@ -451,14 +477,16 @@ def make_env(args: Args, evaluation: bool = False, film: bool = False) -> gym.En
     if args.env_id in metaworld.ALL_V3_ENVIRONMENTS:
         with refusing(f"cannot make {args.env_id}"):
             task = metaworld.ALL_V3_ENVIRONMENTS[args.env_id](**options)
-        env = Scored(Task(args, task))
+        task.max_path_length = task.max_path_length if evaluation else args.horizon
+        env = Shaped(Scored(Task(args, task)), args.reward_power, args.success_bonus)
     else:
         newer = re.sub(r"(-v\d+)?$", "-v3", args.env_id, count=1)
         require(newer not in metaworld.ALL_V3_ENVIRONMENTS, f"Meta-World has no {args.env_id}: use {newer}")
         advice = f"--env-id {options.get('env_name', 'reach-v3')} --env-kwargs {{}} --observation full --vary-positions"
         require("Meta-World/" not in args.env_id, f"{args.env_id} ignores the seeds of episodes: use {advice}")
-        if args.vary_positions or args.observation != "first6":
-            warnings.warn("--vary-positions and --observation do nothing outside Meta-World's tasks", stacklevel=1)
+        names = ("vary_positions", "observation", "horizon", "reward_power", "success_bonus")
+        if idle := [f"--{name.replace('_', '-')}" for name in names if getattr(args, name) != getattr(Args, name)]:
+            warnings.warn(f"these do nothing outside Meta-World's tasks: {', '.join(idle)}", stacklevel=1)
         env = base_env(replace(args, env_kwargs=options))
     # Add wrappers here.
     return Repeat(flattened(env), args.action_repeat)
