@@ -121,6 +121,33 @@ def test_relative_observation_has_the_second_object(script, task):
     assert len(first(observation="relative", second_object=False)) == 28
 
 
+def test_grasp_is_seen_from_the_fingertips(script):
+    with closing(script.module.make_env(script.args(None, env_id="pick-place-v3", observation="grasp"))) as env:
+        seen, task = env.reset(seed=1)[0], env.unwrapped
+        assert seen[4:7] / 5 == pytest.approx(task._get_pos_objects() - task.tcp_center, abs=0.005), (
+            "The object's offset must be from the point between the fingertips."
+        )
+        assert seen[28:] == pytest.approx(task._get_quat_objects()), "The object's orientation is missing."
+
+
+def test_shaping_changes_what_is_learned_and_not_the_score(script):
+    class Paying(toys.gym.Env):
+        def step(self, reward):
+            return None, reward, False, False, {"success": float(reward == 10)}
+
+    env = script.module.Shaped(script.module.Scored(Paying()), 0.5, 2.0)
+    assert [env.step(reward)[1] for reward in (-1.0, 0.0, 2.5, 10.0)] == [-1, 0, 5, 12]
+    assert env.get_wrapper_attr("own_return") == 11.5, "The score must be the task's own reward."
+
+
+def test_only_training_has_the_horizon_and_no_score_is_shaped(script):
+    options = {"env_id": "reach-v3", "num_envs": 1, "total_timesteps": 6, "eval_episodes": 1, "eval_max_steps": 5}
+    plain, shaped = (script.train(None, **options, horizon=3, reward_power=power) for power in (1.0, 0.5))
+    assert (logged(plain.folder, "charts/episodic_length"), plain.result["lengths"]) == ([3, 3], [5])
+    assert logged(plain.folder, "charts/episodic_return") == logged(shaped.folder, "charts/episodic_return")
+    assert plain.result["returns"] == shaped.result["returns"]
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("words", "cause"),
