@@ -484,14 +484,14 @@ class Adam(nn.Module):
         self.mean, self.square = nn.Buffer(zeros), nn.Buffer(zeros.clone())
 
     def minimize(self, loss: Tensor) -> None:
-        gradients = torch.autograd.grad(loss, self.weights, materialize_grads=True)
+        gradient = torch.cat([g.flatten() for g in torch.autograd.grad(loss, self.weights, materialize_grads=True)])
         with torch.no_grad():
-            gradient = torch.cat([part.flatten() for part in gradients])
             if self.max_norm:
                 gradient *= (self.max_norm / (gradient.norm() + 1e-6)).clamp(max=1)
             self.count.add_(1)
-            mean = self.mean.lerp_(gradient, 1 - self.betas[0]) / (1 - self.betas[0] ** self.count)
-            square = self.square.lerp_(gradient.square(), 1 - self.betas[1]) / (1 - self.betas[1] ** self.count)
+            debias = torch.stack([1 - beta**self.count for beta in self.betas])  # stack: once, not once a weight
+            mean = self.mean.lerp_(gradient, 1 - self.betas[0]) / debias[0]
+            square = self.square.lerp_(gradient.square(), 1 - self.betas[1]) / debias[1]
             change = self.rate * mean / (square.sqrt() + self.eps)
             for weight, part in zip(self.weights, change.split([w.numel() for w in self.weights]), strict=True):
                 if self.weight_decay:
