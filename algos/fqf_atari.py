@@ -48,7 +48,7 @@ import uuid
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, partial
 from pathlib import Path
@@ -248,9 +248,9 @@ class Encoder(nn.Module):
             return self.layers(inputs.contiguous(memory_format=torch.channels_last)).float()
 
 
-def autocast(precision: str, inputs: Tensor) -> torch.autocast:
-    enabled = precision == "bf16" or (precision == "auto" and inputs.is_cuda)
-    return torch.autocast(inputs.device.type, torch.bfloat16, enabled=enabled)
+def autocast(precision: str, inputs: Tensor) -> AbstractContextManager[Any]:
+    enabled = precision == "bf16" or (precision == "auto" and inputs.is_cuda)  # Any autocast defeats a compile cache.
+    return torch.autocast(inputs.device.type, torch.bfloat16) if enabled else nullcontext()
 
 
 # ==== Head: dueling and noisy layers ====
