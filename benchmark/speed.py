@@ -88,8 +88,15 @@ def measure(name: str, options: argparse.Namespace, extra: list[str]) -> list[Ce
             except RuntimeError as error:
                 print(f"{name}: {peer} did not run: {error}", file=sys.stderr)
                 del peers[peer]
+        peers = contenders(peers)
     limit = None if options.against else time_worker(name, "limit", options)[0]
     return row(name, ours, peers, limit)
+
+
+def contenders(peers: dict[str, Turns]) -> dict[str, Turns]:
+    """The peers that are worth another turn: those that have reached two thirds of the best speed."""
+    speeds = {peer: max(turns)[0] for peer, turns in peers.items()}
+    return {peer: turns for peer, turns in peers.items() if speeds[peer] >= 2 / 3 * max(speeds.values())}
 
 
 def row(name: str, ours: Turns, peers: dict[str, Turns], limit: float | None) -> list[Cell]:

@@ -13,15 +13,20 @@ from harness import RELEASED, ROOT, Script, curves, logged, same_weights
 from test_resume import settings as stateful
 
 FIXTURES = ROOT / "tests" / "fixtures"
+RELEASES = (FIXTURES, FIXTURES / "0.2.0")  # a script's run is with the release that first had it
 pytestmark = pytest.mark.shipped
 
 
 def stored(script):
-    (folder,) = (FIXTURES / "format1").glob(f"*__{script.name}__*")
+    (folder,) = (run for release in RELEASES for run in release.glob(f"format1/*__{script.name}__*"))
     return folder
 
 
-@pytest.mark.scripts(*RELEASED)
+def promised(script, file):
+    """What that file of each release holds for the script."""
+    return [json.loads((release / file).read_text()).get(script.name, {}) for release in RELEASES]
+
+
 def test_model_config_and_result_open(script):
     folder = stored(script)
     scored = script.module.evaluate_model(script.module.parse_args(["--evaluate", str(folder / "model.pt")]))
@@ -76,15 +81,22 @@ def test_a_released_checkpoint_takes_another_rate(script, monkeypatch, capsys):
 
 
 @pytest.mark.scripts("ddqn_metaworld")
+def test_a_released_fast_config_keeps_its_rewards_and_episodes(script, tmp_path):
+    released = script.released().module
+    (tmp_path / "config.json").write_text(json.dumps(released.settings(released.PRESETS["fast"])))
+    args = script.module.parse_args(["--config", str(tmp_path / "config.json")])
+    assert (args.observation, args.horizon, args.reward_power, args.success_bonus) == ("relative", 500, 1, 0)
+
+
+@pytest.mark.scripts("ddqn_metaworld")
 def test_a_released_model_keeps_its_observation(script):
     options = {"env_id": "hammer-v3", "observation": "relative", "eval_episodes": 1, "eval_max_steps": 20}
     then = script.released().train(None, **options, total_timesteps=4, num_envs=1)
     assert replace(then, script=script).score()["returns"] == pytest.approx(then.result["returns"])
 
 
-@pytest.mark.scripts(*RELEASED)
 def test_released_functions_classes_and_arguments_are_kept(script):
-    for name, parameters in json.loads((FIXTURES / "interface.json").read_text())[script.name].items():
+    for name, parameters in (pair for names in promised(script, "interface.json") for pair in names.items()):
         item = functools.reduce(getattr, name.split("."), script.module)
         if parameters is not None:
             today = inspect.signature(item).parameters.values()
@@ -93,10 +105,9 @@ def test_released_functions_classes_and_arguments_are_kept(script):
             assert all(each.endswith("=") for each in found[len(parameters) :]), f"{name} needs a new argument"
 
 
-@pytest.mark.scripts(*RELEASED)
 def test_flags_and_their_reference_defaults_are_kept(script):
-    released = json.loads((FIXTURES / "flags.json").read_text())[script.name]
-    assert json.loads(json.dumps(vars(script.module.Args()))).items() >= released.items()
+    for released in promised(script, "flags.json"):
+        assert json.loads(json.dumps(vars(script.module.Args()))).items() >= released.items()
 
 
 @pytest.mark.scripts(*sorted(path.parent.name for path in ROOT.glob("benchmark/results/*/model.pt")))

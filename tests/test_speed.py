@@ -14,6 +14,11 @@ def test_a_row_is_against_the_fastest_peer_by_its_median():
     assert speed.row("x", ours, {}, None) == ["x", None, 100, None, None, None, None, 7, None]
 
 
+def test_a_peer_far_behind_gets_no_more_turns():
+    peers = {"ahead": [(90, 1)], "close": [(10, 1), (61, 1)], "far": [(59, 9)]}
+    assert (list(speed.contenders(peers)), speed.contenders({})) == (["ahead", "close"], {})
+
+
 def test_every_script_has_a_case():
     assert set(map(script_of, CASES)) == {path.stem for path in (ROOT / "algos").glob("*.py")}
 
