@@ -162,6 +162,19 @@ def test_a_wrapper_reaches_training_but_not_the_score(script, monkeypatch):
     assert run.result["returns"] == [0]
 
 
+@pytest.mark.shared("a2c_atari")
+def test_a_real_game_is_logged_unclipped(script, monkeypatch):
+    steps, record = [], script.module.Run.record
+    monkeypatch.setattr(script.module.Run, "record", lambda run, step: steps.append(step) or record(run, step))
+    options = {"env_id": "SpaceInvadersNoFrameskip-v4", "env_kwargs": {"max_num_frames_per_episode": 800}}
+    run = script.train(None, **options, num_envs=1, total_timesteps=220, clip_rewards=True, **SCREEN)
+    end = [step.truncated[0] or step.terminated[0] for step in steps].index(True)
+    rewards = [step.reward[0] for step in steps[: end + 1]]
+    assert max(rewards) >= 5 and logged(run.folder, "charts/episodic_return") == [sum(rewards)], (
+        "An invader is worth 5 or more, and training's score must be the game's own."
+    )
+
+
 @pytest.mark.shared
 @pytest.mark.parametrize("samples", [False, True])
 def test_games_score_as_they_do_alone(script, samples, monkeypatch):
