@@ -162,7 +162,9 @@ def test_quantiles_of_a_uniform_reward(script, kappa, expected):
 
 @pytest.mark.scripts(*QUANTILE)
 def test_next_action_is_chosen_by_its_mean(script):
-    value = script.train("Gamble", kappa=0.01, end_e=1.0, batch_size=128).value(0)
+    """IQN samples that mean. From 16 samples the coin would look better one time in four, which gives 0.52."""
+    samples = {"num_policy_quantiles": 64} if script.name == "iqn_atari" else {}
+    value = script.train("Gamble", kappa=0.01, end_e=1.0, batch_size=128, **samples).value(0)
     assert value == pytest.approx(0.54, abs=0.02), "0.72 means that the maximum is taken for each quantile."
 
 
