@@ -291,7 +291,7 @@ class NoisyLinear(nn.Linear):
         if not self.training:
             return super().forward(inputs)
         noise_in, noise_out = self.noise.split([self.in_features, self.out_features])
-        weight = self.weight + self.weight_sigma * noise_out.outer(noise_in)
+        weight = noise_out.outer(noise_in).mul_(self.weight_sigma).add_(self.weight)  # in place, since it is large
         return F.linear(inputs, weight, self.bias + self.bias_sigma * noise_out)
 
 
