@@ -2,33 +2,53 @@
 
     python benchmark/start_speed.py [script ...]
 
-Each time is that of a whole process: imports, the random steps before learning, compilation, the first updates and
-saving. The second start has another seed and another length. Run it on a quiet machine.
+Each time runs from the command to the first logged loss: imports, the environments, the steps before learning,
+compilation and the first updates. The second start has another seed and another length. Run it on a quiet machine.
 """
 
 import argparse
+import os
 import runpy
+import subprocess
 import sys
 import tempfile
+import time
+from pathlib import Path
 
 from jobs import ALGOS, as_flags
-from speed import run
 from tables import Cell, Table
+
+
+def seconds_to_learn(command: list[str], runs: Path, cache: Path) -> float:
+    start, environment = time.monotonic(), os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
+    with (
+        tempfile.TemporaryFile("w+") as out,
+        subprocess.Popen([*command, "--log-dir", str(runs)], stdout=out, stderr=out, env=environment) as process,
+    ):
+        try:
+            while process.poll() is None:
+                if any(",losses/" in path.read_text() for path in runs.glob("*/metrics.csv")):
+                    return time.monotonic() - start
+                time.sleep(0.05)
+        finally:
+            process.kill()
+        out.seek(0)
+        raise RuntimeError(out.read().strip().rpartition("\n")[2])
 
 
 def measure(name: str) -> list[Cell]:
     script = str(ALGOS / f"{name}.py")
     preset = runpy.run_path(script)["PRESETS"]["fast"]
     if hasattr(preset, "num_steps"):
-        first, turn = 0, preset.num_envs * preset.num_steps
+        first = preset.num_envs * preset.num_steps
     else:
-        first, turn = preset.learning_starts, 4 * max(preset.num_envs, preset.train_frequency)
+        first = preset.learning_starts + 4 * max(preset.num_envs, preset.train_frequency)
     row: list[Cell] = [name]
     with tempfile.TemporaryDirectory() as folder:
         for seed in (1, 2):
-            settings = {"preset": "fast", "seed": seed, "total_timesteps": first + turn + seed, "log_dir": folder}
-            settings |= {"eval_episodes": 1, "eval_max_steps": 1}
-            row.append(run([sys.executable, script, *as_flags(settings)], f"{folder}/cache")[1])
+            settings = {"preset": "fast", "seed": seed, "total_timesteps": seed * preset.total_timesteps}
+            command = [sys.executable, script, *as_flags(settings | {"log_every": first})]
+            row.append(seconds_to_learn(command, Path(folder, str(seed)), Path(folder, "cache")))
     return row
 
 
