@@ -49,7 +49,7 @@ $(VENV)/.installed: $(VENV)/.torch-$(TORCH)
 	$(BIN)/pip install -q -r requirements.txt
 	@$(BIN)/python -c 'import torch; print("Installed torch", torch.__version__, "with" if torch.version.cuda else "without", "CUDA. For another build: make install TORCH=cpu, cuda or cu126")'
 	@$(BIN)/python -c 'import Box2D' 2>/dev/null \
-	    || echo "This platform has no build of Box2D, which only LunarLander and its kin need. To compile one: pip install swig && pip install box2d-py"
+	    || echo "This platform has no build of Box2D, which only LunarLander and its kin need. To compile one: apt install swig && pip install box2d-py"
 	@touch $@
 
 $(VENV)/.installed-dev: requirements-dev.txt $(VENV)/.installed

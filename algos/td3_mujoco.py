@@ -614,7 +614,7 @@ def base_env(args: Args, film: bool = False) -> gym.Env:
     options = dict(args.env_kwargs, render_mode="rgb_array") if film else args.env_kwargs
     lacking = "box2d" in str(gym.registry.get(args.env_id)) and not importlib.util.find_spec("Box2D")
     with refusing(
-        f"cannot make {args.env_id}" + "; to compile Box2D: pip install swig && pip install box2d-py" * lacking
+        f"cannot make {args.env_id}" + "; to compile Box2D: apt install swig && pip install box2d-py" * lacking
     ):
         return Scored(gym.make(args.env_id, **options))
 
