@@ -45,8 +45,9 @@ $(VENV)/.torch-$(TORCH): requirements.txt | $(BIN)/pip
 	fi
 	@touch $@
 
-$(VENV)/.installed: $(VENV)/.torch-$(TORCH)
+$(VENV)/.installed: $(VENV)/.torch-$(TORCH) pyproject.toml
 	$(BIN)/pip install -q -r requirements.txt
+	$(BIN)/pip install -q --no-deps --editable .
 	@$(BIN)/python -c 'import torch; print("Installed torch", torch.__version__, "with" if torch.version.cuda else "without", "CUDA. For another build: make install TORCH=cpu, cuda or cu126")'
 	@$(BIN)/python -c 'import Box2D' 2>/dev/null \
 	    || echo "This platform has no build of Box2D, which only LunarLander and its kin need. To compile one: apt install swig && pip install box2d-py"

@@ -4,15 +4,16 @@ import csv
 import json
 import shutil
 
-import aggregate
-import methods
 import numpy as np
 import publish
 import pytest
-import report
-import run_folders
 from harness import ROOT
-from tables import Table
+
+from onefile_rl import methods
+from onefile_rl import runs as run_folders
+from onefile_rl.report import aggregate
+from onefile_rl.report import command as report
+from onefile_rl.tables import Table
 
 TAG = "charts/episodic_return"
 PONG = "PongNoFrameskip-v4"

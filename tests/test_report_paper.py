@@ -4,11 +4,12 @@ import re
 import shutil
 import subprocess
 
-import plots
 import pytest
-import report
 from harness import ROOT
 from test_report import TAG, make_new_run, make_run, table
+
+from onefile_rl.report import command as report
+from onefile_rl.report import plots
 
 NASTY = r"_a $x_1$ 5% γ=0.9 & #1 {\b} [~^] <|> --"  # noqa: RUF001
 PAPER = f"""runs = "runs"

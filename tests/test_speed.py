@@ -3,9 +3,10 @@
 import runpy
 
 import pytest
-import speed
 from harness import ROOT
-from speed_cases import CASES, script_of
+
+from onefile_rl.speed import peers as speed
+from onefile_rl.speed.cases import CASES, script_of
 
 
 def test_a_row_is_against_the_fastest_peer_by_its_median():

@@ -11,12 +11,12 @@ import time
 from pathlib import Path
 
 import filelock
-import jobs
 import psutil
 import pytest
-import slurm
 import torch
 from harness import ROOT, Script, curves, same_weights
+
+from onefile_rl.sweep import jobs, slurm
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
 needs_slurm = pytest.mark.skipif(

@@ -8,9 +8,10 @@ import subprocess
 import time
 
 import pytest
-import sweep as runner
 from harness import ROOT
 from test_sweep import command, home, results, sweep, wait_until  # noqa: F401
+
+from onefile_rl.sweep import command as runner
 
 # ruff: noqa: F811
 STAND_IN = ["--scripts", "stand_in.py"]
@@ -21,8 +22,7 @@ def here(home, monkeypatch, capsys):
     """Runs a sweep in this process, for the cases that start no run."""
 
     def run(*words):
-        monkeypatch.setattr("sys.argv", ["sweep.py", *STAND_IN, *map(str, words)])
-        return runner.main(), *capsys.readouterr()
+        return runner.main([*STAND_IN, *map(str, words)]), *capsys.readouterr()
 
     monkeypatch.chdir(home)
     return run

@@ -9,16 +9,14 @@ import json
 import runpy
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import torch
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT / "benchmark"))
+from onefile_rl.flags import as_flags
+from onefile_rl.runs import STARTS, read_curves, read_json, read_origin, source_id
 
-from jobs import as_flags  # noqa: E402
-from run_folders import STARTS, read_curves, read_json, read_origin, source_id  # noqa: E402
+ROOT = Path(__file__).resolve().parent.parent
 
 
 def git(*words: str) -> str:

@@ -1,9 +1,9 @@
-"""Internal: gives each method one colour, marker and dash pattern, for all of a report's figures."""
+"""Gives each method one colour, marker and dash pattern, for all of a report's figures."""
 
 from typing import NamedTuple
 
-from methods import Method, meetings
-from paper import Selection
+from onefile_rl.methods import Method, meetings
+from onefile_rl.report.paper import Selection
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers and dashes do it in grey.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]

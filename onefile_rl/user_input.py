@@ -1,4 +1,4 @@
-"""Internal: reads the TOML files that users write, and names the mistakes in them."""
+"""Reads the TOML files that users write, and names the mistakes in them."""
 
 import difflib
 import fnmatch

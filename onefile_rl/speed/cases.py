@@ -1,6 +1,6 @@
 """What speed.py measures: each script's settings, its peers set up to match, and the machine's limit.
 
-Run as `speed_cases.py CASE PEER|limit THREADS [DEVICE]`, it prints steps a second.
+Run as `python -m onefile_rl.speed.cases CASE PEER|limit THREADS [DEVICE]`, it prints steps a second.
 """
 
 import importlib
@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jobs import ALGOS
+from onefile_rl.scripts import ALGOS
 
 
 @dataclass

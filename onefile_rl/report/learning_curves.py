@@ -1,17 +1,16 @@
-"""Internal: a figure of learning curves, from its description and the runs."""
+"""A figure of learning curves, from its description and the runs."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import aggregate
-import plots
-from methods import Method
-from paper import Figure, Paper
-from selection import by_env, chosen
-from styles import Style
-from tables import Cell
-from user_input import BadInput
+from onefile_rl.methods import Method
+from onefile_rl.report import aggregate, plots
+from onefile_rl.report.paper import Figure, Paper
+from onefile_rl.report.selection import by_env, chosen
+from onefile_rl.report.styles import Style
+from onefile_rl.tables import Cell
+from onefile_rl.user_input import BadInput
 
 CSV_COLUMNS = ["Figure", "Tag", "Environment", "Method", "Seeds", "Axis", "X", "Mean", "Low", "High"]
 AXES = {"steps": (0, 1, "Steps"), "time": (1, 60, "Minutes")}  # a curve's column, what to divide it by, and the unit

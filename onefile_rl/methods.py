@@ -1,4 +1,4 @@
-"""Internal: pools finished runs into methods, and labels them."""
+"""Pools finished runs into methods, and labels them."""
 
 import ast
 import json
@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from run_folders import LeftOut, Run
+from onefile_rl.runs import LeftOut, Run
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""Internal: finds run folders and reads them."""
+"""Finds run folders and reads them."""
 
 import hashlib
 import itertools

@@ -1,4 +1,4 @@
-"""Internal: draws figures at the size that they are printed, as PDF and PNG."""
+"""Draws figures at the size that they are printed, as PDF and PNG."""
 
 import math
 import textwrap
@@ -12,8 +12,9 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
-from paper import WIDTHS
-from styles import Style
+
+from onefile_rl.report.paper import WIDTHS
+from onefile_rl.report.styles import Style
 
 LEVEL_DASHES = [(0, (6, 3)), (0, (1, 2)), (0, (6, 2, 1, 2)), (0, (6, 2, 1, 2, 1, 2))]
 STYLE: Any = {"font.size": 8, "xtick.labelsize": 7, "ytick.labelsize": 7, "figure.labelsize": 8, "axes.linewidth": 0.6}

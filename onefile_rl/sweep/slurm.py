@@ -1,4 +1,4 @@
-"""Internal: a sweep as a Slurm job array. `submit` queues it, and each task runs this file on its own job."""
+"""A sweep as a Slurm job array. `submit` queues it, and each task runs this file on its own job."""
 
 import argparse
 import json
@@ -14,8 +14,8 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from jobs import IN_USE, PAUSED, Job
-from user_input import BadInput
+from onefile_rl.sweep.jobs import IN_USE, PAUSED, Job
+from onefile_rl.user_input import BadInput
 
 MAX_ARRAY = 1000  # Slurm's default limit is 1001
 MAX_STALLS = 2  # restarts in a row without progress
@@ -57,7 +57,7 @@ def submit(jobs: list[Job], options: argparse.Namespace) -> int:
         part = jobs[start : start + MAX_ARRAY]
         folder = Path(tempfile.mkdtemp(prefix="slurm-", dir=log_dir / "sweep"))
         (folder / "jobs.json").write_text(json.dumps([asdict(job) for job in part]))
-        task = shlex.join([sys.executable, str(Path(__file__).resolve()), str(folder / "jobs.json"), str(log_dir)])
+        task = shlex.join([sys.executable, "-P", "-m", __name__, str(folder / "jobs.json"), str(log_dir)])
         (folder / "job.sh").write_text(f"#!/bin/sh\nexec {task}\n", encoding="utf-8")
         command = ["sbatch", "--job-name=onefile-rl", "--requeue", f"--signal=B:USR1@{options.warn_seconds}"]
         command += [f"--array=0-{len(part) - 1}" + (f"%{options.workers}" if options.workers else "")]

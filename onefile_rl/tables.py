@@ -1,4 +1,4 @@
-"""Internal: a table as Markdown, CSV and LaTeX. Text stays text in each."""
+"""A table as Markdown, CSV and LaTeX. Text stays text in each."""
 
 import csv
 import re

@@ -1,17 +1,17 @@
-"""Internal: the report's sections that compare methods across tasks."""
+"""The report's sections that compare methods across tasks."""
 
 import itertools
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import aggregate
 import numpy as np
-import plots
-from methods import Method
-from scores import marked, notes
-from styles import Style
-from tables import Cell, Table, markdown, section
+
+from onefile_rl.methods import Method
+from onefile_rl.report import aggregate, plots
+from onefile_rl.report.scores import marked, notes
+from onefile_rl.report.styles import Style
+from onefile_rl.tables import Cell, Table, markdown, section
 
 MAX_PAIRED = 6  # with more methods than this, each is compared with the best alone
 

@@ -1,4 +1,4 @@
-"""Internal: the TOML file that describes a paper's methods, figures and tables. docs/reports.md lists its keys."""
+"""The TOML file that describes a paper's methods, figures and tables. docs/reports.md lists its keys."""
 
 import re
 from pathlib import Path
@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import matplotlib.colors
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, PositiveInt
-from run_folders import BINS
-from user_input import BadInput, nearest, read_toml
+
+from onefile_rl.runs import BINS
+from onefile_rl.user_input import BadInput, nearest, read_toml
 
 RETURN = "charts/episodic_return"
 WIDTHS = {"column": 3.25, "page": 6.75}  # inches, as in two-column proceedings

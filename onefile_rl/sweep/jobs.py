@@ -1,4 +1,4 @@
-"""Internal: what a sweep is made of: suites, the jobs that they expand to, and the record that each job leaves."""
+"""What a sweep is made of: suites, the jobs that they expand to, and the record that each job leaves."""
 
 import difflib
 import hashlib
@@ -15,11 +15,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from run_folders import LOCAL, RUN_NAME
-from user_input import BadInput, read_toml
+from onefile_rl.flags import as_flags, flag_name, flag_values
+from onefile_rl.runs import LOCAL, RUN_NAME
+from onefile_rl.scripts import BENCHMARK, find_script
+from onefile_rl.user_input import BadInput, read_toml
 
-ALGOS = Path(__file__).resolve().parent.parent / "algos"
-SUITES = Path(__file__).resolve().parent / "suites"
+SUITES = BENCHMARK / "suites"
 BLOCK_KEYS = ("scripts", "envs", "seeds", "flags", "grid")
 PAUSED, IN_USE = 75, 73
 PROMPT = "\n$ "  # starts each attempt in a log
@@ -116,37 +117,6 @@ def cause(lines: list[str], code: int) -> str:
     return lines[-1][:300] if lines else ""
 
 
-def flag_name(key: str) -> str:
-    return key.lstrip("-").replace("_", "-")
-
-
-def flag_values(words: list[str]) -> dict[str, list[str]]:
-    """The words after each flag, by the flag's name. The last of a name wins, as it does in the scripts."""
-    flags, values = {}, list[str]()
-    for word in words:
-        if word.startswith("--"):
-            name, *values = word.split("=", 1)
-            flags[flag_name(name)] = values
-        else:
-            values.append(word)
-    return flags
-
-
-def as_flags(settings: dict[str, Any]) -> list[str]:
-    words = []
-    for key, value in settings.items():
-        name = flag_name(key)
-        if isinstance(value, bool):
-            words.append(f"--{name}" if value else f"--no-{name}")
-        elif isinstance(value, list):
-            words += [f"--{name}", *map(str, value)]
-        else:
-            text = json.dumps(value) if isinstance(value, dict) else str(value)
-            text = text.removesuffix(".0") if isinstance(value, float) else text
-            words += [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
-    return words
-
-
 def read_suite(path: Path) -> list[dict[str, Any]]:
     """The suite's blocks, each with the top level's keys as its defaults."""
     if not path.is_file() and (SUITES / f"{path}.toml").is_file():
@@ -181,14 +151,6 @@ def merge(defaults: dict[str, Any], block: dict[str, Any]) -> dict[str, Any]:
             merged[kind][flag_name(key)] = value
             merged[other].pop(flag_name(key), None)
     return merged
-
-
-def find_script(name: str, folder: Path) -> Path:
-    for path in (folder / name, Path(name).expanduser(), ALGOS / name, ALGOS / f"{name}.py"):
-        if path.is_file():
-            return path
-    shipped = ", ".join(sorted(path.stem for path in ALGOS.glob("*.py")))
-    raise BadInput(f"no script {name!r}: give a path, or one of {shipped}")
 
 
 def listed(value: Any, name: str) -> list[Any]:

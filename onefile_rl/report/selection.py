@@ -1,4 +1,4 @@
-"""Internal: finds the runs, methods and environments that a paper's file asks for."""
+"""Finds the runs, methods and environments that a paper's file asks for."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from methods import Method, as_method, differing, pool, show, split, with_hashes
-from paper import Output, Selection
-from run_folders import LeftOut, Run
-from user_input import BadInput, nearest, pick
+from onefile_rl.methods import Method, as_method, differing, pool, show, split, with_hashes
+from onefile_rl.report.paper import Output, Selection
+from onefile_rl.runs import LeftOut, Run
+from onefile_rl.user_input import BadInput, nearest, pick
 
 T = TypeVar("T")
 

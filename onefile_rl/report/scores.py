@@ -1,10 +1,11 @@
-"""Internal: the tables of final scores, and of the steps and time to reach a score."""
+"""The tables of final scores, and of the steps and time to reach a score."""
 
-import aggregate
 import numpy as np
-from methods import Method
-from run_folders import Run
-from tables import Cell, Cut, Table
+
+from onefile_rl.methods import Method
+from onefile_rl.report import aggregate
+from onefile_rl.runs import Run
+from onefile_rl.tables import Cell, Cut, Table
 
 RESULT_COLUMNS = ["Environment", "Method", "Seeds", "Steps", "Minutes", "Return", "SD", "Success", "Last-step success"]
 RESULT_COLUMNS += ["Human-normalised", "Cut episodes"]

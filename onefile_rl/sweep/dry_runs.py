@@ -1,4 +1,4 @@
-"""Internal: what a sweep asks its scripts with --dry-run: are the flags good, and is a finished run still theirs?"""
+"""What a sweep asks its scripts with --dry-run: are the flags good, and is a finished run still theirs?"""
 
 import json
 import os
@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from jobs import Job, flag_name
-from run_folders import STARTS, read_json, read_origin
-from user_input import BadInput
+
+from onefile_rl.flags import flag_name
+from onefile_rl.runs import STARTS, read_json, read_origin
+from onefile_rl.sweep.jobs import Job
+from onefile_rl.user_input import BadInput
 
 PROCESS_BYTES = 6e8  # Python, torch and an environment, before any replay
 KEPT_BYTES = 1e8  # a finished run keeps a smaller state than this as final.pt

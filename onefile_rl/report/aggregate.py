@@ -1,4 +1,4 @@
-"""Internal: statistics across tasks, after Agarwal et al. 2021, "Deep RL at the Edge of the Statistical Precipice".
+"""Statistics across tasks, after Agarwal et al. 2021, "Deep RL at the Edge of the Statistical Precipice".
 
 Scores are one array of runs for each task. Statistics work on the last axis, so they take a batch of resamples too.
 """
@@ -6,15 +6,16 @@ Scores are one array of runs for each task. Statistics work on the last axis, so
 import csv
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
+
+from onefile_rl.scripts import BENCHMARK
 
 Scores = Sequence[np.ndarray]
 RESAMPLES = 2000
 
 # Random and human scores, as DeepMind's dqn_zoo lists them.
-with Path(__file__).with_name("atari_scores.csv").open(encoding="utf-8-sig") as file:
+with (BENCHMARK / "atari_scores.csv").open(encoding="utf-8-sig") as file:
     ATARI = {row["game"].replace("_", ""): (float(row["random"]), float(row["human"])) for row in csv.DictReader(file)}
 
 

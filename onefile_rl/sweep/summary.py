@@ -1,14 +1,15 @@
-"""Internal: how a sweep ends. The counts and failures go to stdout, and the scores and the next command to stderr."""
+"""How a sweep ends. The counts and failures go to stdout, and the scores and the next command to stderr."""
 
 import shlex
 import sys
 from collections import Counter
 from pathlib import Path
 
-import scores
-from jobs import PAUSED, Job
-from methods import pool
-from run_folders import read_run
+from onefile_rl.methods import pool
+from onefile_rl.report import scores
+from onefile_rl.runs import read_run
+from onefile_rl.scripts import BENCHMARK
+from onefile_rl.sweep.jobs import PAUSED, Job
 
 
 def recorded_states(jobs: list[Job], finished: set[str], log_dir: Path) -> dict[str, str]:
@@ -19,7 +20,7 @@ def recorded_states(jobs: list[Job], finished: set[str], log_dir: Path) -> dict[
 
 
 def report_command(log_dir: Path) -> str:
-    paths = Path(sys.executable), Path(__file__).resolve().with_name("report.py")
+    paths = Path(sys.executable), BENCHMARK / "report.py"
     words = [f"./{path.relative_to(Path.cwd())}" if path.is_relative_to(Path.cwd()) else str(path) for path in paths]
     folder = f"./{log_dir}" if str(log_dir).startswith("-") else str(log_dir)
     return shlex.join([*words, folder, "--out", "report"])
