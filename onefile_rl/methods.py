@@ -2,12 +2,13 @@
 
 import ast
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, TypeVar
 
-from onefile_rl.runs import LeftOut, Run
+from onefile_rl.runs import LeftOut, Run, short_id
 
 T = TypeVar("T")
 
@@ -47,60 +48,99 @@ def content(run: Run) -> tuple[str, ...]:
     return run.source, run.start, run.env, json.dumps(run.learned, sort_keys=True)
 
 
-def with_hashes(runs: list[Run]) -> list[Run]:
-    """A run whose folder was renamed takes the hash of another like it."""
-    hashes = {content(run): run.hash for run in runs if run.hash}
-    return [replace(run, hash=run.hash or hashes.get(content(run), "")) for run in runs]
-
-
 def code(run: Run) -> str:
     """The script alone, without the environment's module, which is in `source` too."""
     try:
-        return ast.dump(ast.parse((run.folder / "script.py").read_bytes())) if run.has_origin else run.source
+        return parsed((run.folder / "script.py").read_bytes()) if run.origin else run.source
     except (OSError, SyntaxError, ValueError):
         return run.source
 
 
-def pool(runs: list[Run], by_name: bool = True) -> tuple[list[Method], list[LeftOut]]:
-    """Pool runs of one hash and name, each seed once. Then join the groups that differ only in their environment."""
+@cache
+def parsed(source: bytes) -> str:
+    return short_id(ast.dump(ast.parse(source)))
 
-    def name(run: Run) -> str:
-        return run.name if by_name else ""
+
+def kind(run: Run) -> tuple[str, ...]:
+    """What runs of one method share, whatever their environments."""
+    return code(run) or run.result["script"], run.start, json.dumps(run.learned, sort_keys=True)
+
+
+def contested(runs: Iterable[Run]) -> list[str]:
+    """The files that were not the same for all the runs that read them."""
+    versions = Counter(name for name, _ in {pair for run in runs for pair in run.files.items()})
+    return sorted(name for name, count in versions.items() if count > 1)
+
+
+def identified(runs: list[Run]) -> list[Run]:
+    """The runs with what only other runs show: which `inputs` they had, and a renamed old folder's hash."""
+    hashes, found = {content(run): run.hash for run in runs if run.hash}, []
+    for alike in split(runs, kind):
+        names = contested(alike)
+        for run in alike:
+            versions = {name: run.files[name] for name in names if name in run.files}
+            inputs = run.inputs or (short_id(json.dumps(versions)) if versions else "")
+            found.append(replace(run, hash=run.hash or hashes.get(content(run), ""), inputs=inputs))
+    return found
+
+
+def passed_over(run: Run, counted: Run) -> LeftOut:
+    if run.created == counted.created:
+        return LeftOut(run.folder.name, "duplicate", f"the same hash and seed as {counted.folder}")
+    scores = f"this one scored {run.result['return_mean']:.6g}, and that one {counted.result['return_mean']:.6g}"
+    return LeftOut(run.folder.name, "repeat", f"the newest with this hash and seed counts: {counted.folder}; {scores}")
+
+
+def pool(runs: list[Run], by_name: bool = True) -> tuple[list[Method], list[LeftOut]]:
+    """Pool runs of one hash, name and inputs, with each seed's newest. Then join those that differ in environment."""
+
+    def name(run: Run) -> tuple[str, str]:
+        return run.name if by_name else "", run.inputs
 
     def identity(run: Run) -> Hashable:
-        if run.start or not run.hash:  # A hash may also cover where the file to start from lay.
+        # The hash of release 0.1 or 0.2 may be lost, or also cover where the file to start from lay.
+        if "hash" not in run.origin and (run.start or not run.hash):
             return name(run), content(run)
-        return name(run), run.env, run.hash, run.source if run.has_origin else None
+        return name(run), run.env, run.hash, run.source if run.origin else None
 
-    def kind(group: list[Run]) -> Hashable:
-        run = group[0]
-        return name(run), codes[run.source] or run.result["script"], run.start, json.dumps(run.learned, sort_keys=True)
-
-    groups, left_out = [], []
-    for group in split(with_hashes(runs), identity):
-        seeds = split(group, lambda run: run.result["seed"])
-        groups.append([first for first, *_ in seeds])
-        for first, *copies in seeds:
-            reason = f"the same hash and seed as {first.folder}"
-            left_out += [LeftOut(run.folder.name, "duplicate", reason) for run in copies]
-    codes = {source: code(run) for source, run in {group[0].source: group[0] for group in groups}.items()}
-    methods = [
-        as_method(run for group in part for run in group) for alike in split(groups, kind) for part in join(alike)
-    ]
+    hashes, left_out = [], []
+    for group in split(identified(runs), identity):
+        seeds = split(sorted(group, key=lambda run: -run.created), lambda run: run.result["seed"])
+        hashes.append([newest for newest, *_ in seeds])
+        left_out += [passed_over(run, newest) for newest, *others in seeds for run in others]
+    kinds = split(hashes, lambda group: (name(group[0]), kind(group[0])))
+    methods = [as_method(run for group in part for run in group) for alike in kinds for part in join(alike)]
     label(methods)
     return sorted(methods, key=lambda method: method.label), left_out
 
 
-def join(groups: list[list[Run]]) -> list[list[list[Run]]]:
-    """Groups of one script and its settings are one method, unless that would hide a change to a user's module."""
+def groups(methods: list[Method], envs: list[str] | None = None) -> list[tuple[str, str, list[Run]]]:
+    """Environment, label and runs: by environment, then in the methods' order."""
+    envs = envs or sorted({env for method in methods for env in method.runs})
+    return [(env, method.label, method.runs[env]) for env in envs for method in methods if env in method.runs]
+
+
+def notes(methods: list[Method]) -> list[str]:
+    """What a reader of these methods' scores must know: what was pooled on purpose, and whose inputs differ."""
+    found = [method.note for method in methods if method.note]
+    for met in sorted(meetings(methods), key=lambda met: [method.label for method in met]):
+        runs = [run for method in met for run in method.every_run]
+        if len(met) > 1 and (names := [name for name in contested(runs) if not name.endswith(".py")]):
+            newest = max(met, key=lambda method: max(run.created for run in method.every_run))
+            found.append(f"Runs read different versions of {', '.join(names[:5])}. The newest is of {newest.label}.")
+    return list(dict.fromkeys(found))
+
+
+def join(hashes: list[list[Run]]) -> list[list[list[Run]]]:
+    """Hashes of one script and its settings are one method, unless that would hide a change to a user's module."""
 
     def each_env_once(part: list[list[Run]]) -> bool:
         return len({group[0].env for group in part}) == len(part)
 
-    if each_env_once(groups) and len({group[0].source for group in groups if ":" not in group[0].env}) <= 1:
-        return [groups]
+    if each_env_once(hashes) and len({group[0].source for group in hashes if ":" not in group[0].env}) <= 1:
+        return [hashes]
     parts = []
-    for part in split(groups, lambda group: group[0].source):
+    for part in split(hashes, lambda group: group[0].source):
         # Two hashes on one environment differ for a reason that the folders do not show.
         parts += [part] if each_env_once(part) else split(part, lambda group: group[0].hash)
     return parts
@@ -145,7 +185,7 @@ def label(methods: list[Method]) -> None:
                 method.label = " ".join([run.name, *(f"preset={each}" for each in preset), *settings])
                 words = [*preset, *(in_words(key, run.learned.get(key)) for key in few_keys)]
                 method.legend = ", ".join(words if words and len(names) == 1 else [run.name, *words])
-    for key in ("source", "start", "hash"):
+    for key in ("source", "start", "inputs", "hash"):
         for twins in split(methods, lambda method: method.label):
             values = [getattr(method.example, key) or "none" for method in twins]
             for method, value in zip(twins, values, strict=True) if len(set(values)) > 1 else []:

@@ -9,7 +9,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import numpy as np
 
 FORMAT = 1
 BINS = 100  # points kept of a curve
-RUN_NAME = re.compile(r"__\d+__([0-9a-f]{10})$")  # how a script ends a folder's name: the seed and the hash
+RUN_NAME = re.compile(r"__\d+__([0-9a-f]{10})(\.\d+)?$")  # a folder's name ends in the seed, hash and repeat
 # Settings that say how a run happens. They change neither its hash nor its folder.
 LOCAL = {"log_dir", "log_every", "device", "threads", "compile", "max_minutes", "checkpoint_minutes", "capture_video"}
 LOCAL |= {"track", "render", "keep_checkpoint", "cuda_graphs", "wandb_project_name", "wandb_entity", "async_envs"}
@@ -35,11 +35,13 @@ class Run:
     folder: Path
     config: dict[str, Any]
     result: dict[str, Any]
-    source: str  # identifies the script, and with origin.json the user's modules too
+    origin: dict[str, Any]  # empty for a run of release 0.1
+    source: str  # identifies the script, and since release 0.2 the user's modules too
     curves: dict[str, np.ndarray]  # by tag, rows of step, seconds and value
     start: str = ""  # identifies the weights or the state that it started from
-    hash: str = ""  # empty if the folder's name no longer has it
-    has_origin: bool = False
+    hash: str = ""  # empty if a folder of release 0.1 or 0.2 was renamed
+    files: dict[str, str] = field(default_factory=dict)  # digests of the user's files that a sweep saw it read
+    inputs: str = ""  # identifies those of them that differ among runs of its method
 
     @property
     def name(self) -> str:
@@ -54,10 +56,20 @@ class Run:
         return self.result.get("cut_episodes", 0)
 
     @property
+    def trained(self) -> bool:
+        return bool(self.result.get("trained", True))
+
+    @property
+    def created(self) -> float:
+        return self.origin.get("created", 0)
+
+    @property
     def learned(self) -> dict[str, Any]:
         """The settings that make it the method that it is. `start` stands for a file, wherever that lay."""
-        others = {*LOCAL, "seed", "preset", "exp_name", "env_id", *(STARTS if self.has_origin else ())}
-        return {name: self.config[name] for name in sorted(self.config) if name not in others}
+        settings, others = self.origin.get("settings"), {"env_id", *(STARTS if self.origin else ())}
+        if settings is None:  # of release 0.1 or 0.2
+            settings, others = self.config, others | {*LOCAL, "seed", "preset", "exp_name"}
+        return {name: settings[name] for name in sorted(settings) if name not in others}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -67,15 +79,30 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path.name} is not a JSON object: {error}") from None
 
 
-def read_origin(folder: Path) -> dict[str, str]:
-    """The run's source and start. Empty for a folder of release 0.1, which has no such file."""
+def read_origin(folder: Path) -> dict[str, Any]:
+    """The run's identity. Release 0.1 wrote none, and 0.2 left out `hash`, `settings` and `created`."""
     if not (folder / "origin.json").exists():
         return {}
     origin = read_json(folder / "origin.json")
-    for key in ("source", "start"):
-        if not isinstance(origin.get(key), str):
+    kinds: dict[str, Any] = {"source": str, "start": str, "hash": str, "settings": dict, "created": int | float}
+    for key, kind in kinds.items():
+        if (key in origin or key in ("source", "start")) and not isinstance(origin.get(key), kind):
             raise ValueError(f"origin.json has no {key}")
-    return {"source": origin["source"], "start": origin["start"]}
+    return origin
+
+
+def read_inputs(folder: Path) -> dict[str, str]:
+    """Digests of the user's files that the run read, by path. Only a sweep records them."""
+    path = folder / "inputs.json"
+    return {name: str(digest) for name, digest in read_json(path).items()} if path.exists() else {}
+
+
+def latest_step(folder: Path) -> int:
+    """The step of the last whole row of the run's curves."""
+    with (folder / "metrics.csv").open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 2000))
+        rows = file.read().split(b"\n")[1:-1]
+    return int(rows[-1].partition(b",")[0]) if rows else 0
 
 
 def short_id(text: str) -> str:
@@ -131,7 +158,8 @@ def read_run(folder: Path, tags: list[str], bins: int = BINS) -> Run:
         raise ValueError("it has no origin.json or script.py, and its name does not end in __<seed>__<hash>")
     start = short_id(origin["start"]) if origin.get("start") else ""
     curves = read_curves(folder / "metrics.csv", tags, bins) if tags else {}
-    return Run(folder, config, result, source, curves, start, named[1] if named else "", bool(origin))
+    run_hash = origin.get("hash") or (named[1] if named else "")
+    return Run(folder, config, result, origin, source, curves, start, run_hash, read_inputs(folder))
 
 
 def walk(roots: list[Path], left_out: list[LeftOut]) -> Iterator[tuple[Path, list[str]]]:
@@ -158,20 +186,30 @@ def walk(roots: list[Path], left_out: list[LeftOut]) -> Iterator[tuple[Path, lis
             yield folder, files
 
 
+def read_failures(sweep: Path, left_out: list[LeftOut]) -> dict[Path, LeftOut]:
+    """The runs that a sweep's records show as failed, by their folders."""
+    failures, replaced = {}, set()
+    for path in sorted(sweep.glob("*.json")):
+        try:
+            record = read_json(path)
+            replaced.add(record.get("replaces"))  # a record of release 0.1 or 0.2
+            if record["state"] == "failed":
+                reason = f"exit {record['code']}: {record['last_line']} (see {path.with_suffix('.log')})"
+                where = sweep.parent / (record["run"] or path.stem)
+                failures[path.stem] = where.resolve(), LeftOut(where.name, "failed", reason)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            left_out.append(LeftOut(path.name, "unreadable", str(error)))
+    return dict(failure for name, failure in failures.items() if name not in replaced)
+
+
 def find_runs(roots: list[Path], tags: list[str], bins: int = BINS) -> tuple[list[Run], list[LeftOut]]:
     """The finished runs under the roots, and every other run with the reason that it is left out."""
     folders, failures, left_out, runs = dict[Path, Path](), dict[Path, LeftOut](), list[LeftOut](), []
     for folder, files in walk(roots, left_out):
         if {"result.json", "metrics.csv", "origin.json"} & set(files) or RUN_NAME.search(folder.name):
             folders[folder.resolve()] = folder
-        for path in sorted(folder.glob("*.json")) if folder.name == "sweep" else []:
-            try:
-                if (status := read_json(path))["state"] == "failed":
-                    reason = f"exit {status['code']}: {status['last_line']} (see {path.with_suffix('.log')})"
-                    where = folder.parent / (status["run"] or path.stem)
-                    failures[where.resolve()] = LeftOut(where.name, "failed", reason)
-            except (OSError, ValueError, KeyError) as error:
-                left_out.append(LeftOut(path.name, "unreadable", str(error)))
+        if folder.name == "sweep":
+            failures |= read_failures(folder, left_out)
     for key, folder in sorted(folders.items()):
         failure = failures.pop(key, None)
         if not (folder / "result.json").exists():

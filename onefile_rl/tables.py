@@ -1,11 +1,15 @@
 """A table as Markdown, CSV and LaTeX. Text stays text in each."""
 
 import csv
+import io
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
+
+from onefile_rl.files import write
 
 Cell = str | int | float | None
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -14,27 +18,31 @@ LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 # Signs that labels often hold and pdfLaTeX does not know.
 SIGNS = {"GREEK SMALL LETTER LAMDA": "lambda", "GREEK CAPITAL LETTER LAMDA": "Lambda", "INFINITY": "infty"}
 SIGNS |= {"LESS-THAN OR EQUAL TO": "leq", "GREATER-THAN OR EQUAL TO": "geq", "ALMOST EQUAL TO": "approx"}
-SHARED = [
-    "gamma",
-    "delta",
-    "theta",
-    "xi",
-    "pi",
-    "sigma",
-    "upsilon",
-    "phi",
-    "psi",
-    "omega",
-]  # with capitals of their own
+# Greek letters with capitals of their own, and those without.
+SHARED = ["gamma", "delta", "theta", "xi", "pi", "sigma", "upsilon", "phi", "psi", "omega"]
 SMALL = ["alpha", "beta", "epsilon", "zeta", "eta", "iota", "kappa", "mu", "nu", "rho", "tau", "chi"]
 SIGNS |= {f"GREEK SMALL LETTER {name.upper()}": name for name in SHARED + SMALL}
 SIGNS |= {f"GREEK CAPITAL LETTER {name.upper()}": name.title() for name in SHARED}
 LATEX |= {unicodedata.lookup(name): rf"$\{command}$" for name, command in SIGNS.items()} | {"\N{MINUS SIGN}": "$-$"}
-CUT = "† Episodes were cut short: raise --eval-max-steps."
+CUT, UNTRAINED = "†", "‡"
+MARKS = {
+    CUT: "Episodes were cut short: use --evaluate with a higher --eval-max-steps.",
+    UNTRAINED: "A run ended before its first update, so its agent is untrained.",
+}
+LATEX |= {CUT: r"$^\dagger$", UNTRAINED: r"$^\ddagger$"}
+# A column has a short name in CSV and in a paper's file, and says more where people read it.
+HEADINGS = {"Return": "Evaluation return", "SD": "SD of seeds"}
 
 
-class Cut(float):
-    """A score from an evaluation that cut episodes short. It is shown with a dagger."""
+class Marked(float):
+    """A score that is shown with marks after it."""
+
+    marks: str
+
+    def __new__(cls, score: float, marks: str) -> Self:
+        number = super().__new__(cls, score)
+        number.marks = marks
+        return number
 
 
 @dataclass
@@ -42,6 +50,7 @@ class Table:
     columns: list[str]
     rows: list[list[Cell]]
     notes: list[str] = field(default_factory=list)  # below the table, or in LaTeX as comments
+    legend: str = ""  # below the table, in LaTeX too
 
     def only(self, columns: Iterable[str]) -> "Table":
         kept = [self.columns.index(name) for name in columns]
@@ -56,10 +65,12 @@ class Table:
 
     def texts(self) -> list[Sequence[str]]:
         """The header and the rows, as they are shown."""
-        return [self.columns, *zip(*map(shown_column, zip(*self.rows, strict=True)), strict=True)]
+        headings = [HEADINGS.get(name, name) for name in self.columns]
+        return [headings, *zip(*map(shown_column, zip(*self.rows, strict=True)), strict=True)]
 
     def footnotes(self) -> list[str]:
-        return [CUT] if any(isinstance(cell, Cut) for row in self.rows for cell in row) else []
+        used = "".join(cell.marks for row in self.rows for cell in row if isinstance(cell, Marked))
+        return [*filter(None, [self.legend]), *(f"{mark} {words}" for mark, words in MARKS.items() if mark in used)]
 
     def markdown(self) -> str:
         lines = [[markdown(text) for text in row] for row in self.texts()]
@@ -88,12 +99,14 @@ class Table:
         return "\n".join([*lines, r"\end{tabular}", ""])
 
     def write_csv(self, path: Path) -> None:
-        with path.open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([self.columns, *([spreadsheet(cell) for cell in row] for row in self.rows)])
+        text = io.StringIO()
+        rows: list[Sequence[Cell]] = [self.columns, *self.rows]
+        csv.writer(text).writerows(map(spreadsheet, row) for row in rows)
+        write(path, text.getvalue())
 
     def write(self, stem: Path) -> None:
         visible = self.without_empty_columns()
-        stem.with_suffix(".tex").write_text((visible if visible.columns else self).latex(), encoding="utf-8")
+        write(stem.with_suffix(".tex"), (visible if visible.columns else self).latex())
         self.write_csv(stem.with_suffix(".csv"))
 
 
@@ -112,7 +125,7 @@ def shown(cell: Cell, more_digits: int = 0) -> str:
     else:
         decimals = 0 if abs(cell) >= 1000 else 1 if abs(cell) >= 10 else 2
         text = f"{cell:z,.{decimals + more_digits}f}"
-    return f"{text}†" if isinstance(cell, Cut) else text
+    return text + cell.marks if isinstance(cell, Marked) else text
 
 
 def shown_column(cells: Sequence[Cell]) -> list[str]:
@@ -128,11 +141,11 @@ def markdown(text: str) -> str:
 
 def latex(text: str) -> str:
     escaped = "".join(LATEX.get(character, character) for character in unicodedata.normalize("NFC", text))
-    return re.sub("-(?=-)", "-{}", escaped).replace("†", r"$^\dagger$")
+    return re.sub("-(?=-)", "-{}", escaped)
 
 
 def latex_number(text: str) -> str:
-    return text.replace("-", "$-$").replace("†", r"$^\dagger$")
+    return "".join("$-$" if character == "-" else LATEX.get(character, character) for character in text)
 
 
 def spreadsheet(cell: Cell) -> Cell:

@@ -3,14 +3,26 @@
 import difflib
 import fnmatch
 import re
+import sys
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 
 class BadInput(ValueError):
     """Something wrong with what was asked for. The command exits 2."""
+
+
+def exit_code(command: Callable[[], int]) -> int:
+    """Run a command. A mistake, or a file that cannot be read or written, becomes one line and exit code 2."""
+    try:
+        return command()
+    except (BadInput, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+    except UnicodeEncodeError as error:
+        print(f"error: this locale cannot write {error.object[error.start]!a}: set PYTHONUTF8=1", file=sys.stderr)
+    return 2
 
 
 def read_toml(path: Path) -> dict[str, Any]:

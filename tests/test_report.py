@@ -1,12 +1,15 @@
 """The report: pooling, labels, what is left out, statistics and escaping."""
 
 import csv
+import errno
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import publish
 import pytest
+import torch
 from harness import ROOT
 
 from onefile_rl import methods
@@ -199,7 +202,7 @@ def test_scores_of_cut_episodes_are_marked(tmp_path):
         make_new_run(tmp_path / "runs", env=env, score=3.0, cut=4 * (env == PONG))
     report.report([tmp_path / "runs"], tmp_path, [TAG])
     assert [(row["Return"], row["Cut episodes"]) for row in table(tmp_path, "results")] == [("3.0", ""), ("3.0", "4")]
-    assert "| 3.00† |" in (text := (tmp_path / "report.md").read_text()) and "raise --eval-max-steps" in text
+    assert "| 3.00† |" in (text := (tmp_path / "report.md").read_text()) and "use --evaluate" in text
     assert (tmp_path / "results.tex").read_text().count(r"3.00$^\dagger$") == 1
     assert all("-{}-eval-max-steps" in (tmp_path / f"{name}.tex").read_text() for name in ("runs", "atari_iqm"))
 
@@ -210,16 +213,86 @@ def test_a_nan_in_a_curve_loses_only_that_point(tmp_path):
     assert {tag: points.tolist() for tag, points in curves.items()} == {"a,#b": [[2, 3, 5]]}
 
 
-def test_published_runs_keep_their_origin_and_no_paths(tmp_path, monkeypatch):
+def make_current_run(root, created, repeat="", files=None, trained=True, **options):
+    """A folder whose origin.json has its whole identity."""
+    folder = make_new_run(root / "new", **options)
+    config, result, origin = (run_folders.read_json(folder / f"{name}.json") for name in ("config", "result", "origin"))
+    origin |= {"hash": folder.name[-10:], "created": created, "settings": {"rate": config["rate"]}}
+    (folder / "origin.json").write_text(json.dumps(origin))
+    (folder / "result.json").write_text(json.dumps(result | {"trained": trained}))
+    if files:
+        (folder / "inputs.json").write_text(json.dumps(files))
+    return folder.rename(root / f"{folder.name}{repeat}")
+
+
+def test_a_repeat_counts_once_and_the_newest_wins(tmp_path, capsys):
+    runs = tmp_path / "runs"
+    for repeat, created, score in (("", 1, 5.0), (".2", 3, 500.0), (".10", 2, 50.0)):
+        make_current_run(runs, created, repeat, score=score)
+    make_current_run(runs, 1, seed=2, score=100.0).rename(runs / "renamed")
+    report.report([runs], tmp_path, [TAG])
+    assert [(row["Seeds"], row["Return"]) for row in table(tmp_path, "results")] == [("2", "300.0")]
+    assert [row["State"] for row in table(tmp_path, "left_out")] == ["repeat", "repeat"]
+    for said in (capsys.readouterr().err, (tmp_path / "report.md").read_text()):
+        assert "the newest with this hash and seed counts" in said and "scored 5, and that one 500" in said
+
+
+def test_runs_that_read_different_data_are_not_pooled(tmp_path):
+    runs = tmp_path / "runs"
+    for seed, price, score in ((1, "old", 5.0), (2, "old", 5.0), (3, "new", 500.0)):
+        make_current_run(runs, seed, seed=seed, score=score, files={"price.txt": price, f"level{seed}.txt": "x"})
+    report.report([runs], tmp_path, [TAG])
+    rows = {row["Return"]: row for row in table(tmp_path, "results")}
+    assert {score: row["Seeds"] for score, row in rows.items()} == {"5.0": "2", "500.0": "1"}
+    assert f"versions of price.txt. The newest is of {rows['500.0']['Method']}." in (tmp_path / "report.md").read_text()
+
+
+def test_scores_of_untrained_agents_are_marked(tmp_path):
+    make_current_run(tmp_path / "runs", 1, score=9.0, trained=False)
+    make_current_run(tmp_path / "runs", 1, score=7.0, digest="b", rate=2)
+    report.report([tmp_path / "runs"], tmp_path, [TAG])
+    assert [(row["Return"], row["Untrained"]) for row in table(tmp_path, "results")] == [("9.0", "1"), ("7.0", "")]
+    text = (tmp_path / "report.md").read_text()
+    assert "| 9.00‡ |" in text and "| 7.00 |" in text and "‡ A run ended before its first update" in text
+    assert r"9.00$^\ddagger$" in (tmp_path / "results.tex").read_text()
+
+
+@pytest.mark.parametrize("name", ["results.csv", "episodic_return_by_time.png", "report.md"])
+def test_a_failed_write_names_its_file_and_leaves_the_old_report_whole(tmp_path, monkeypatch, capsys, name):
+    make_run(tmp_path / "runs", steps=10)
+    out, write_bytes = tmp_path / "out", Path.write_bytes
+    out.mkdir()
+    old = {out / each: b"old" for each in ("results.csv", "episodic_return_by_time.png", "report.md")}
+    for path, content in old.items():
+        path.write_bytes(content)
+
+    def fill_the_disk(path, content):
+        write_bytes(path, content[:10] if path.name == name else content)
+        if path.name == name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    assert report.main([str(tmp_path / "runs"), "--out", str(out)]) == 2
+    assert f"No space left on device: '{out / name}'" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in out.iterdir()} == old
+
+
+def test_published_runs_keep_their_identity_and_no_paths(tmp_path, monkeypatch):
     stored = next(ROOT.glob("tests/fixtures/format1/*__ppo_lunarlander__*"))
     folder = shutil.copytree(stored, tmp_path / "runs" / stored.name)
     shutil.copy(ROOT / "algos" / "ppo_lunarlander.py", folder / "script.py")
-    config = run_folders.read_json(folder / "config.json") | {"init_from": str(tmp_path / "model.pt")}
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "origin.json").write_text(json.dumps({"source": "ab" * 32, "start": "cd", "parent": str(tmp_path)}))
+    paths = {"init_from": f"{tmp_path}/model.pt", "env_kwargs": {"maps": [f"{tmp_path}/a.xml"]}}
+    config = run_folders.read_json(folder / "config.json") | paths | {"log_dir": str(tmp_path)}
+    origin = {"source": "ab" * 32, "start": "cd", "parent": str(tmp_path), "hash": "e" * 10, "settings": paths}
+    for name, values in (("config", config), ("origin", origin), ("inputs", {f"{tmp_path}/a.xml": "f"})):
+        (folder / f"{name}.json").write_text(json.dumps(values))
+    saved = torch.load(folder / "model.pt", weights_only=True)
+    torch.save(saved | {"settings": config, "origin": origin}, folder / "model.pt")
     monkeypatch.setattr(publish, "ROOT", tmp_path)
     monkeypatch.setattr(publish, "git", lambda *_: "1234567")
     out = publish.publish(folder)
+    publish.publish_model(folder / "model.pt")
     before, after = (run_folders.read_run(each, [TAG]) for each in (folder, out))
-    assert methods.content(after) == methods.content(before) and (after.source, bool(after.start)) == ("ab" * 5, True)
-    assert not any(str(tmp_path) in path.read_text() for path in out.iterdir())
+    assert (after.source, after.start, after.hash, after.files) == ("ab" * 5, before.start, "e" * 10, {"a.xml": "f"})
+    assert """--env-kwargs '{"maps": ["a.xml"]}'""" in after.result["command"]
+    assert not any(bytes(tmp_path) in path.read_bytes() for path in [*out.iterdir(), out.with_name("model.pt")])

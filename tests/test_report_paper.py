@@ -1,5 +1,6 @@
 """The report from a paper's TOML file: selections, figures as they are drawn, and tables as LaTeX sets them."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -74,6 +75,10 @@ def legend(figure):
     return dict(zip((text.get_text().replace("\n", " ") for text in only.texts), looks, strict=True))
 
 
+def note(figure):
+    return next(text for text in figure.texts if text.get_size() < 7).get_text().replace("\n", " ")
+
+
 def assert_legend_is_outside(figure):
     box = figure.legends[0].get_window_extent()
     assert box.x0 >= 0 and box.x1 <= figure.bbox.x1 and box.y1 <= figure.bbox.y1
@@ -99,6 +104,28 @@ def test_figures_are_as_described(run, drawn, tmp_path):
     about = {tuple(row[key] for key in ("Environment", "Method", "Seeds", "Axis", "Low", "High")) for row in rows}
     assert about == {("A-v0", NASTY, "2", "minutes", "11.0", "12.0")}
     assert float(rows[-1]["X"]) == pytest.approx(0.1 / 60)
+
+
+def test_figures_and_tables_say_what_they_show(run, drawn, tmp_path):
+    assert run(PAPER + 'columns = ["Method", "Return"]')[0] == 0
+    alone = drawn["alone"]
+    assert alone.axes[0].get_ylabel() == "Training return"
+    assert note(alone) == "Line: mean of 2 seeds. Band: lowest to highest seed."
+    for figure in drawn.values():
+        boxes = [each.get_tightbbox() for each in (*figure.texts, *figure.axes)]
+        assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
+    latex = (tmp_path / "out" / "main.tex").read_text()
+    assert "Method & Evaluation return" in latex and "Over 2 seeds." in latex
+
+
+def test_with_ten_seeds_the_band_is_an_interval_of_the_mean(drawn, tmp_path):
+    for seed in range(10):
+        make_run(tmp_path / "runs", seed=seed, score=float(seed), steps=10)
+    report.report([tmp_path / "runs"], tmp_path, [TAG])
+    assert note(drawn["episodic_return_by_steps"]) == "Line: mean of 10 seeds. Band: 95% bootstrap interval."
+    point = table(tmp_path, "curves")[0]
+    # The standard error of 0 to 9 is 0.91.
+    assert [float(point[key]) for key in ("Low", "Mean", "High")] == pytest.approx([2.72, 4.5, 6.28], abs=0.15)
 
 
 def test_default_legend_is_short_and_methods_look_different(drawn, tmp_path):

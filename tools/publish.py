@@ -10,11 +10,12 @@ import runpy
 import shlex
 import subprocess
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from onefile_rl.flags import as_flags
-from onefile_rl.runs import STARTS, read_curves, read_json, read_origin, source_id
+from onefile_rl.runs import STARTS, read_curves, read_json, source_id
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -23,27 +24,41 @@ def git(*words: str) -> str:
     return subprocess.run(["git", *words], cwd=ROOT, check=True, capture_output=True, text=True).stdout.strip()
 
 
+def without_paths(value: Any, name: str = "") -> Any:
+    """With each of this machine's paths cut to its last part, at any depth. `name` is the value's key."""
+    if name == "log_dir":
+        return "runs"
+    if isinstance(value, dict):
+        return {without_paths(key): without_paths(each, key) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(without_paths, value))
+    if isinstance(value, str) and (name in STARTS or value.startswith(("/", "~/", "../"))):
+        return Path(value).name
+    return value
+
+
 def publish(folder: Path) -> Path:
-    config, result, script = read_json(folder / "config.json"), read_json(folder / "result.json"), folder / "script.py"
+    script = folder / "script.py"
     blob = git("hash-object", str(script.absolute()))
     commits = git("log", "--reverse", "--format=%h", f"--find-object={blob}").split()
     if not commits:
         raise SystemExit(f"{folder} ran a script that was never committed")
 
-    module, config["log_dir"] = runpy.run_path(str(script)), "runs"
-    config |= {name: Path(config[name]).name for name in STARTS if config.get(name)}  # no paths of this machine
+    stored = [folder / f"{name}.json" for name in ("config", "result", "origin", "inputs")]
+    files = {path.stem: without_paths(read_json(path)) for path in stored if path.exists()}
+    config, result, module = files["config"], files["result"], runpy.run_path(str(script))
     defaults = module["settings"](module["PRESETS"][config["preset"]]) | {"exp_name": result["script"]}
     changes = {name: value for name, value in config.items() if value != defaults[name] or name in ("preset", "seed")}
     command = ["python", f"algos/{result['algorithm']}.py", *as_flags({"preset": config["preset"]} | changes)]
-    origin = read_origin(folder)
-    result |= {"command": shlex.join(command), "commit": commits[0], "source": source_id(script)} | origin
+    result |= {"command": shlex.join(command), "commit": commits[0]}
+    if "origin" not in files:  # of release 0.1, which only its script identifies
+        result["source"] = source_id(script)
 
     out = ROOT / "benchmark" / "results" / result["algorithm"] / folder.name
     out.mkdir(parents=True, exist_ok=True)
-    files = {"config.json": config, "result.json": result} | ({"origin.json": origin} if origin else {})
     for name, values in files.items():
         lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in values.items())
-        (out / name).write_text(f"{{\n{lines}\n}}\n")
+        (out / f"{name}.json").write_text(f"{{\n{lines}\n}}\n")
     with (out / "metrics.csv").open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["step", "seconds", "tag", "value"])
@@ -55,8 +70,7 @@ def publish(folder: Path) -> Path:
 def publish_model(path: Path) -> None:
     """Make this the script's trained model, without this machine's paths in its settings."""
     saved = torch.load(path, weights_only=True)
-    saved["settings"] |= {name: Path(saved["settings"][name]).name for name in STARTS if saved["settings"].get(name)}
-    saved["settings"]["log_dir"] = "runs"
+    saved |= {key: without_paths(value) for key, value in saved.items() if key != "weights"}
     torch.save(saved, ROOT / "benchmark" / "results" / saved["algorithm"] / "model.pt")
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from onefile_rl.methods import Method
+from onefile_rl.methods import Method, notes
 from onefile_rl.report import aggregate, plots
-from onefile_rl.report.scores import marked, notes
+from onefile_rl.report.scores import seed_count
 from onefile_rl.report.styles import Style
+from onefile_rl.scores import marked
 from onefile_rl.tables import Cell, Table, markdown, section
 
 MAX_PAIRED = 6  # with more methods than this, each is compared with the best alone
@@ -36,6 +37,10 @@ def task_scores(method: Method, kind: str) -> dict[str, np.ndarray]:
     return scores
 
 
+def cells(estimate_and_interval: np.ndarray) -> list[float | None]:
+    return [None if np.isnan(number) else number for number in estimate_and_interval.tolist()]
+
+
 def compare(methods: list[Method], styles: dict[str, Style], kind: str, scale: str, out: Path) -> Iterator[str]:
     """For each set of tasks that some method ran, compare all methods that ran the whole of it."""
     found = {method.label: task_scores(method, kind) for method in methods}
@@ -49,26 +54,27 @@ def compare(methods: list[Method], styles: dict[str, Style], kind: str, scale: s
         rows: list[list[Cell]] = []
         for label, own in scores.items():
             runs = [run for task in tasks for run in by_label[label].runs[task]]
-            iqm, low, high = iqms[label].tolist()
+            iqm, low, high = cells(iqms[label])
             others = [marked(float(statistic(own)), runs) for statistic in (aggregate.median, aggregate.mean)]
             rows.append([label, len(runs), marked(iqm, runs), low, high, *others])
         note = f"Tasks: {markdown(', '.join(tasks))}. Intervals are 95%, by a bootstrap of seeds within each task."
-        if any(len(task) == 1 for own in scores.values() for task in own):
-            note += " A task with one seed adds nothing to an interval, so these are too narrow."
-        if any(len(set(map(len, own))) > 1 for own in scores.values()):
-            note += " Tasks with more seeds weigh more in the IQM."
-        table = Table(
-            ["Method", "Runs", "IQM", "Low", "High", "Median", "Mean"], rows, notes([by_label[x] for x in scores])
-        )
+        counts = [len(task) for own in scores.values() for task in own]
+        if min(counts) == 1:
+            note += " A method with one seed on some task has none."
+        about = f"Final evaluation on {len(tasks)} tasks, {seed_count(counts)} each."
+        about += " Shaded: 95% bootstrap interval." if max(counts) > 1 else ""
+        columns = ["Method", "Runs", "IQM", "Low", "High", "Median", "Mean"]
+        table = Table(columns, rows, notes([by_label[label] for label in scores]))
         yield section(f"## {scale} across {len(tasks)} tasks", note, table, out / f"{name}_iqm")
         bars = [(legends[label], styles[legends[label]], iqm) for label, iqm in iqms.items()]
-        plots.intervals(bars, f"{scale}: interquartile mean", out / f"{name}_iqm")
+        plots.intervals(bars, f"{scale}: interquartile mean", about, out / f"{name}_iqm")
 
         everything = np.concatenate([task for own in scores.values() for task in own])
         thresholds = np.linspace(min(0, everything.min()), max(1, np.percentile(everything, 95)), 101)
         statistic = partial(aggregate.profile, thresholds=thresholds)
         profiles = [plots.Line(legends[x], thresholds, aggregate.interval(statistic, own)) for x, own in scores.items()]
-        legend, layout = {legends[x]: styles[legends[x]] for x in scores}, plots.Layout(scale, "Share of runs above")
+        legend = {legends[label]: styles[legends[label]] for label in scores}
+        layout = plots.Layout(scale, "Share of runs above", about)
         plots.lines([plots.Panel("Performance profile", profiles, {})], legend, layout, out / f"{name}_profile")
         yield f"![IQM]({name}_iqm.png) ![performance profile]({name}_profile.png)"
 
@@ -76,11 +82,11 @@ def compare(methods: list[Method], styles: dict[str, Style], kind: str, scale: s
         pairs = list(itertools.combinations(ranked, 2))[: None if len(ranked) <= MAX_PAIRED else len(ranked) - 1]
         if pairs:
             chances = {(x, y): aggregate.interval(aggregate.improvement, scores[x], scores[y]) for x, y in pairs}
-            table = Table(["X", "Y", "P(X > Y)", "Low", "High"], [[*pair, *chances[pair].tolist()] for pair in pairs])
+            table = Table(["X", "Y", "P(X > Y)", "Low", "High"], [[*pair, *cells(chances[pair])] for pair in pairs])
             note = "The chance that a run of X beats a run of Y on a task drawn at random."
             yield section("### Probability of improvement", note, table, out / f"{name}_improvement")
             bars = [
                 (f"{legends[x]}  >  {legends[y]}", styles[legends[x]], chance) for (x, y), chance in chances.items()
             ]
-            plots.intervals(bars, "Probability of improvement", out / f"{name}_improvement", mark=0.5)
+            plots.intervals(bars, "Probability of improvement", about, out / f"{name}_improvement", mark=0.5)
             yield f"![probability of improvement]({name}_improvement.png)"

@@ -13,6 +13,7 @@ from onefile_rl.scripts import BENCHMARK
 
 Scores = Sequence[np.ndarray]
 RESAMPLES = 2000
+BOOTSTRAP_SEEDS = 10  # With fewer, the bootstrap interval of one mean covers far less than its 95%.
 
 # Random and human scores, as DeepMind's dqn_zoo lists them.
 with (BENCHMARK / "atari_scores.csv").open(encoding="utf-8-sig") as file:
@@ -29,10 +30,13 @@ def human_normalised(env_id: str, score: float) -> float | None:
 
 
 def iqm(scores: Scores) -> np.ndarray:
-    """The mean of the middle half of all runs."""
-    ordered = np.sort(np.concatenate(scores, axis=-1))
-    cut = ordered.shape[-1] // 4
-    return ordered[..., cut : ordered.shape[-1] - cut].mean(axis=-1)
+    """The mean of the middle half of all runs. Tasks weigh the same, however many seeds each has."""
+    runs = np.concatenate(scores, axis=-1)
+    order = runs.argsort()
+    shares = np.concatenate([np.full(task.shape[-1], 1 / task.shape[-1] / len(scores)) for task in scores])[order]
+    cut = runs.shape[-1] // 4 / runs.shape[-1]  # whole runs, as in scipy's trim_mean
+    kept = np.diff(shares.cumsum(axis=-1).clip(cut, 1 - cut), prepend=cut)
+    return np.average(np.take_along_axis(runs, order, axis=-1), weights=kept, axis=-1)
 
 
 def mean(scores: Scores) -> np.ndarray:
@@ -55,17 +59,28 @@ def improvement(first: Scores, second: Scores) -> np.ndarray:
 
 
 def interval(statistic: Callable[..., np.ndarray], *methods: Scores) -> np.ndarray:
-    """The statistic and its 95% percentile bootstrap interval, with runs resampled within each task."""
+    """The statistic and its 95% percentile bootstrap interval, with runs resampled within each task.
+
+    The interval is NaN if a task has one run, since nothing then shows how its score varies.
+    """
+    if any(len(task) == 1 for scores in methods for task in scores):
+        estimate = statistic(*methods)
+        return np.array([estimate, estimate * np.nan, estimate * np.nan])
     rng = np.random.default_rng(0)
     resampled = [[rng.choice(task, (RESAMPLES, len(task))) for task in scores] for scores in methods]
     return np.array([statistic(*methods), *np.percentile(statistic(*resampled), [2.5, 97.5], axis=0)])
 
 
-def band(curves: list[np.ndarray], points: int = 100) -> tuple[np.ndarray, np.ndarray]:
-    """For curves of (x, y) rows: a grid over the span that all cover, and their mean and its 95% interval on it."""
+def band(curves: list[np.ndarray], points: int = 100, bootstrap: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """For curves of (x, y) rows: a grid over the span that all cover, and on it their mean and a band.
+
+    The band is their range, or with `bootstrap` the mean's 95% interval.
+    """
     start, end = max(curve[0, 0] for curve in curves), min(curve[-1, 0] for curve in curves)
     grid = np.linspace(start, end, points if start < end else int(start == end))
     values = np.array([np.interp(grid, *curve.T) for curve in curves])
+    if not bootstrap:
+        return grid, np.array([values.mean(axis=0), values.min(axis=0), values.max(axis=0)])
     weights = np.random.default_rng(0).multinomial(len(values), [1 / len(values)] * len(values), RESAMPLES)
     return grid, np.array([values.mean(axis=0), *np.percentile(weights @ values / len(values), [2.5, 97.5], axis=0)])
 

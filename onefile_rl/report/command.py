@@ -17,7 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
-from onefile_rl.methods import Method, pool
+from onefile_rl.files import replacing, write
+from onefile_rl.methods import Method, notes, pool
 from onefile_rl.report import across_tasks, learning_curves, scores
 from onefile_rl.report.learning_curves import Curves
 from onefile_rl.report.paper import RETURN, Figure, Output, Paper, ScoreTable, read_paper
@@ -25,10 +26,10 @@ from onefile_rl.report.selection import by_env, chosen, declared, within
 from onefile_rl.report.styles import Style, assign_styles
 from onefile_rl.runs import LeftOut, find_runs, read_curves
 from onefile_rl.tables import Table, markdown, section, shown
-from onefile_rl.user_input import BadInput, nearest, pick
+from onefile_rl.user_input import BadInput, exit_code, nearest, pick
 
-SCORES = "Scores are means over seeds of the final evaluation. SD is the standard deviation of the seeds' returns."
-CURVES = "Curves are means over seeds with 95% bootstrap bands, and end with their shortest run."
+SCORES = "Tables show means over seeds of the final evaluation, which plays without training's exploration."
+CURVES = "So a curve of training return can end well below its table's score. Curves end with their shortest run."
 REACH = "Steps and minutes to a goal are medians over all seeds, and are empty unless most seeds reached it."
 
 
@@ -60,6 +61,9 @@ def score_table(wanted: ScoreTable, methods: list[Method], paper: Paper) -> Tabl
     columns = pick(wanted.columns, table.columns, "column") or usual
     if not wanted.reach and set(columns) & set(scores.REACH_COLUMNS):
         raise BadInput(f"the columns {', '.join(scores.REACH_COLUMNS)} need `reach`, the score to reach")
+    if "Seeds" not in columns:
+        counts = [len(runs) for method in methods for runs in method.runs.values()]
+        table.legend = f"Over {scores.seed_count(counts)}."
     return table.only(columns)
 
 
@@ -77,7 +81,7 @@ def figure_parts(curves: Curves, styles: dict[str, Style], out: Path) -> Iterato
 
 
 def write_methods(methods: list[Method], paper: Paper, tags: list[str], reach: float | None, out: Path) -> list[str]:
-    """Write the figures and tables, and return the report's parts. A mistake is found before anything is written."""
+    """Write the figures and tables, and return the report's parts."""
     envs = {env for method in methods for env in method.runs}
     for env in paper.env_labels:
         if env not in envs:
@@ -96,7 +100,6 @@ def write_methods(methods: list[Method], paper: Paper, tags: list[str], reach: f
         with within(f"table {wanted.file!r}"):
             tables[wanted.file] = score_table(wanted, methods, paper)
 
-    out.mkdir(parents=True, exist_ok=True)
     together = [methods] if standard or paper.across_tasks else [curves.methods for curves in figures]
     styles = assign_styles(methods, together, paper.methods)
     parts = [" ".join([SCORES, CURVES, *[REACH] * any(wanted.reach for wanted in paper.tables + reaching)])]
@@ -110,7 +113,7 @@ def write_methods(methods: list[Method], paper: Paper, tags: list[str], reach: f
         parts.append(f"## {markdown(title)}")
         for curves in (curves for curves in figures if curves.figure.file == file):
             parts += figure_parts(curves, styles, out)
-            parts += [] if file in tables else map(markdown, scores.notes(curves.methods))
+            parts += [] if file in tables else map(markdown, notes(curves.methods))
         parts += [section("", each.caption, tables[file], out / file) for each in paper.tables if each.file == file]
     if standard or paper.across_tasks:
         parts += across_tasks.sections(methods, styles, out)
@@ -149,11 +152,11 @@ def report(
     if (others := len(runs) - len(pooled) - len(duplicates)) > 0:
         counts += f" Not selected: {others}."
     parts = [f"# {markdown(paper.title)}", counts]
-    if methods:
-        parts += write_methods(methods, paper, tags, reach, out)
-    out.mkdir(parents=True, exist_ok=True)
-    parts += write_left_out(left_out + duplicates, out)
-    (out / "report.md").write_text("\n\n".join(part.rstrip() for part in parts if part) + "\n", encoding="utf-8")
+    with replacing(out) as drafts:
+        if methods:
+            parts += write_methods(methods, paper, tags, reach, drafts)
+        parts += write_left_out(left_out + duplicates, drafts)
+        write(drafts / "report.md", "\n\n".join(part.rstrip() for part in parts if part) + "\n")
     if methods:
         print(scores.results_table(methods).without_empty_columns().markdown())
     print(f"Wrote {out / 'report.md'}")
@@ -186,8 +189,4 @@ def main(argv: list[str]) -> int:
     add("--reach", type=float, metavar="SCORE", help="add a table of the steps and time until the first tag reaches it")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The files are UTF-8 whatever the terminal can show.
-    try:
-        return run(parser.parse_intermixed_args(argv))
-    except (BadInput, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+    return exit_code(lambda: run(parser.parse_intermixed_args(argv)))

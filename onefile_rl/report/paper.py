@@ -82,6 +82,7 @@ class Selection(Section):
     hash: Several[str] = []
     source: Several[str] = []
     start: Several[str] = []
+    inputs: Several[str] = []
     settings: dict[str, Any] = {}
     pool: bool = False
     colour: Annotated[str, AfterValidator(check_colour)] | None = None
@@ -110,6 +111,7 @@ class Figure(Output):
     ylim: ByEnv[Limits] = {}
     xlabel: str | None = None
     ylabel: str | None = None
+    note: str | None = None
     lines: Several[Level] = []
     width: Annotated[float, BeforeValidator(inches), Field(ge=1.5, le=30)] | None = None
     panel_height: Annotated[float, Field(ge=0.7, le=10)] | None = None

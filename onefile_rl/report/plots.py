@@ -1,5 +1,6 @@
 """Draws figures at the size that they are printed, as PDF and PNG."""
 
+import io
 import math
 import textwrap
 from pathlib import Path
@@ -12,7 +13,9 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+from matplotlib.transforms import ScaledTranslation
 
+from onefile_rl.files import write
 from onefile_rl.report.paper import WIDTHS
 from onefile_rl.report.styles import Style
 
@@ -43,6 +46,7 @@ class Layout(NamedTuple):
 
     x_label: str
     y_label: str
+    note: str  # says what the lines and bands are
     xscale: str = "linear"
     width: float | None = None
     panel_height: float | None = None
@@ -56,8 +60,24 @@ def new_figure(width: float, height: float) -> Figure:
 def save(figure: Figure, stem: Path) -> None:
     figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
     figure.set_layout_engine(None)  # Once is enough for both files.
-    figure.savefig(f"{stem}.png", dpi=200)
-    figure.savefig(f"{stem}.pdf", metadata={"CreationDate": None})
+    formats: dict[str, dict[str, Any]] = {"png": {"dpi": 200}, "pdf": {"metadata": {"CreationDate": None}}}
+    for name, options in formats.items():
+        content = io.BytesIO()
+        figure.savefig(content, format=name, **options)
+        write(Path(f"{stem}.{name}"), content.getvalue())
+
+
+def add_foot(figure: Figure, note: str, x_label: str = "") -> None:
+    """Small print at the very foot, and above it a label for all the x axes. The figure grows by their height."""
+    inches = 0.03
+    for words, size in ((textwrap.fill(note, int(19 * figure.get_figwidth())), 6.5), (x_label, 8)):
+        if words:
+            place = figure.transFigure + ScaledTranslation(0, inches, figure.dpi_scale_trans)
+            text = figure.text(0.5, 0, words, size=size, ha="center", va="bottom", transform=place)
+            inches += text.get_window_extent().height / figure.dpi + 0.03
+    figure.set_figheight(figure.get_figheight() + inches)
+    share = inches / figure.get_figheight()
+    figure.set_layout_engine("constrained", rect=(0, share, 1, 1 - share))
 
 
 def pen(look: Style, marker_size: float) -> dict[str, Any]:
@@ -126,14 +146,16 @@ def lines(panels: list[Panel], styles: dict[str, Style], layout: Layout, stem: P
     if len(panels) == 1:
         figure.axes[0].set(xlabel=layout.x_label, ylabel=layout.y_label)
     else:
-        figure.supxlabel(layout.x_label)
         figure.supylabel(layout.y_label)
     add_legend(figure, pens)
+    add_foot(figure, layout.note, layout.x_label if len(panels) > 1 else "")
     save(figure, stem)
 
 
 @mpl.rc_context(STYLE)
-def intervals(rows: list[tuple[str, Style, np.ndarray]], x_label: str, stem: Path, mark: float | None = None) -> None:
+def intervals(
+    rows: list[tuple[str, Style, np.ndarray]], x_label: str, note: str, stem: Path, mark: float | None = None
+) -> None:
     """A row for each label: its estimate, on a bar that spans its interval."""
     labels = [textwrap.fill(label, 44) for label, _, _ in rows]
     height = 0.5 + len(labels) * 0.12 * (max(label.count("\n") for label in labels) + 2)
@@ -147,5 +169,5 @@ def intervals(rows: list[tuple[str, Style, np.ndarray]], x_label: str, stem: Pat
     axes.set_yticks(range(len(labels)), labels)
     axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
     axes.grid(False, axis="y")
-    figure.supxlabel(x_label)
+    add_foot(figure, note, x_label)
     save(figure, stem)

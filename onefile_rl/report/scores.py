@@ -2,35 +2,23 @@
 
 import numpy as np
 
-from onefile_rl.methods import Method
+from onefile_rl.methods import Method, groups, notes
 from onefile_rl.report import aggregate
 from onefile_rl.runs import Run
-from onefile_rl.tables import Cell, Cut, Table
+from onefile_rl.scores import average, marked
+from onefile_rl.tables import Cell, Table
 
 RESULT_COLUMNS = ["Environment", "Method", "Seeds", "Steps", "Minutes", "Return", "SD", "Success", "Last-step success"]
-RESULT_COLUMNS += ["Human-normalised", "Cut episodes"]
+RESULT_COLUMNS += ["Human-normalised", "Cut episodes", "Untrained"]
 REACH_COLUMNS = ["Goal", "Reached", "Never", "Steps to goal", "Minutes to goal"]
 RUN_COLUMNS = ["Environment", "Method", "Seed", "Minutes", "Return", "Episode SD", "Success", "Hash", "Commit"]
-RUN_COLUMNS += ["Name", "Source", "Start", "Cut episodes", "Folder"]
+RUN_COLUMNS += ["Name", "Source", "Start", "Cut episodes", "Folder", "Inputs", "Untrained"]
 BRIEF_COLUMNS = ["Environment", "Method", "Seeds", "Return", "SD", "Success"]
 
 
-def groups(methods: list[Method], envs: list[str] | None = None) -> list[tuple[str, str, list[Run]]]:
-    """Environment, label and runs: by environment, then in the methods' order."""
-    envs = envs or sorted({env for method in methods for env in method.runs})
-    return [(env, method.label, method.runs[env]) for env in envs for method in methods if env in method.runs]
-
-
-def marked(score: float | None, runs: list[Run]) -> float | None:
-    return Cut(score) if score is not None and any(run.cut_episodes for run in runs) else score
-
-
-def average(runs: list[Run], key: str) -> float | None:
-    return float(np.mean([run.result[key] for run in runs])) if all(key in run.result for run in runs) else None
-
-
-def notes(methods: list[Method]) -> list[str]:
-    return [method.note for method in methods if method.note]
+def seed_count(counts: list[int]) -> str:
+    fewest, most = min(counts), max(counts)
+    return "1 seed" if most == 1 else f"{most} seeds" if fewest == most else f"{fewest} to {most} seeds"
 
 
 def results_table(methods: list[Method], envs: list[str] | None = None) -> Table:
@@ -42,7 +30,8 @@ def results_table(methods: list[Method], envs: list[str] | None = None) -> Table
         others = [average(runs, "success_rate"), average(runs, "final_success_rate")]
         others.append(aggregate.human_normalised(env, score))
         row: list[Cell] = [env, label, len(runs), round(steps), seconds / 60, marked(score, runs), spread]
-        rows.append([*row, *(marked(each, runs) for each in others), sum(run.cut_episodes for run in runs) or None])
+        counts = [sum(run.cut_episodes for run in runs) or None, sum(not run.trained for run in runs) or None]
+        rows.append([*row, *(marked(each, runs) for each in others), *counts])
     return Table(RESULT_COLUMNS, rows, notes(methods))
 
 
@@ -76,5 +65,5 @@ def runs_table(methods: list[Method]) -> Table:
             row = [env, label, str(result["seed"]), result["seconds"] / 60, marked(float(result["return_mean"]), [run])]
             row += [result.get("return_std"), marked(result.get("success_rate"), [run]), run.hash or None]
             row += [result.get("commit"), run.name, run.source or None, run.start or None, run.cut_episodes or None]
-            rows.append([*row, run.folder.name])
+            rows.append([*row, run.folder.name, run.inputs or None, None if run.trained else 1])
     return Table(RUN_COLUMNS, rows, notes(methods))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onefile_rl.methods import Method, as_method, differing, pool, show, split, with_hashes
+from onefile_rl.methods import Method, as_method, differing, identified, pool, show, split
 from onefile_rl.report.paper import Output, Selection
 from onefile_rl.runs import LeftOut, Run
 from onefile_rl.user_input import BadInput, nearest, pick
@@ -32,6 +32,7 @@ def select(wanted: Selection, runs: list[Run]) -> list[Run]:
         ("hash", wanted.hash, lambda run: run.hash),
         ("source", wanted.source, lambda run: run.source),
         ("start", wanted.start, lambda run: run.start or "none"),
+        ("inputs", wanted.inputs, lambda run: run.inputs or "none"),
     ]
     for what, patterns, value_of in conditions:
         runs = keep(runs, what, patterns, value_of)
@@ -59,7 +60,7 @@ def same(setting: Any, value: Any) -> bool:
 
 def differences(parts: list[Method]) -> str:
     values = {key: [show(part.example.learned.get(key)) for part in parts] for key in differing(parts)}
-    for key in ("source", "start"):
+    for key in ("source", "start", "inputs"):
         values[key] = [getattr(part.example, key) or "none" for part in parts]
     distinct = {key: sorted(set(each)) for key, each in values.items()}
     words = [f"{key} ({', '.join(each)})" for key, each in distinct.items() if len(each) > 1]
@@ -68,7 +69,7 @@ def differences(parts: list[Method]) -> str:
 
 def declared(selections: list[Selection], runs: list[Run]) -> tuple[list[Method], list[LeftOut]]:
     """A method for each selection, in the file's order, and the duplicates among their runs."""
-    methods, left_out, runs = [], [], with_hashes(runs)
+    methods, left_out, runs = [], [], identified(runs)
     for wanted in selections:
         with within(f"method {wanted.label!r}"):
             parts, duplicates = pool(select(wanted, runs), by_name=False)
