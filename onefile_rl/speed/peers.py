@@ -21,11 +21,11 @@ import time
 from pathlib import Path
 
 from onefile_rl.flags import as_flags
-from onefile_rl.scripts import ALGOS
+from onefile_rl.scripts import ALGOS, module_command
 from onefile_rl.speed.cases import CASES, Case, script_of
 from onefile_rl.tables import Cell, Table
 
-WORKER = ["-P", "-m", "onefile_rl.speed.cases"]
+WORKER = module_command("onefile_rl.speed.cases")
 Turns = list[tuple[float, float]]  # steps a second and peak MB, for each turn
 
 
@@ -62,7 +62,7 @@ def time_ours(script: Path, case: Case, options: argparse.Namespace, extra: list
 
 
 def time_worker(name: str, role: str, options: argparse.Namespace) -> tuple[float, float]:
-    line, seconds, memory = run([sys.executable, *WORKER, name, role, str(options.threads), options.device])
+    line, seconds, memory = run([*WORKER, name, role, str(options.threads), options.device])
     whole_run = role != "limit" and not CASES[name].warm_up
     return CASES[name].steps / seconds if whole_run else float(line), memory
 

@@ -1,4 +1,4 @@
-"""A sweep as a Slurm job array. `submit` queues it, and each task runs this file on its own job."""
+"""Slurm job arrays: submitting them, and requeueing a task that has paused. A sweep's tasks run this file."""
 
 import argparse
 import json
@@ -10,11 +10,16 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
+import zipfile
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+from onefile_rl.scripts import module_command
+from onefile_rl.sweep import state
+from onefile_rl.sweep.attempts import ELSEWHERE
 from onefile_rl.sweep.jobs import IN_USE, PAUSED, Job
+from onefile_rl.sweep.workers import Workers
 from onefile_rl.user_input import BadInput
 
 MAX_ARRAY = 1000  # Slurm's default limit is 1001
@@ -24,10 +29,10 @@ MAX_STALLS = 2  # restarts in a row without progress
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("on a cluster").add_argument
     add("--slurm", action="store_true", help="submit a job array with sbatch")
-    add("--partition")
+    add("--partition", help="as sbatch takes it")
     add("--time", help="time limit of one attempt, as sbatch takes it; a longer run is requeued")
-    add("--gpus-per-run", type=int, default=0)
-    add("--cpus-per-run", type=int, default=1)
+    add("--gpus-per-run", type=int, default=0, help="0 or 1 (default: 0)")
+    add("--cpus-per-run", type=int, default=1, help="(default: 1)")
     add("--warn-seconds", type=int, default=300, help="save and requeue this long before the limit (default: 300)")
     add("--sbatch", action="append", default=[], metavar="=OPTION", help="such as --sbatch=--mem=10G; repeatable")
 
@@ -42,8 +47,12 @@ def seconds(limit: str) -> int:
     return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
-def check_options(options: argparse.Namespace) -> None:
-    if not (options.dry_run or options.summary) and not shutil.which("sbatch"):
+def check_options(options: argparse.Namespace, submitting: bool) -> None:
+    if options.gpus_per_run > 1:
+        raise BadInput("a run uses one GPU, so --gpus-per-run must be 0 or 1: more would be reserved and stand idle")
+    if not options.slurm:
+        return
+    if submitting and not shutil.which("sbatch"):
         raise BadInput("--slurm needs sbatch, which is not on the PATH")
     if options.cpus_per_run < 1 or options.gpus_per_run < 0 or not 0 < options.warn_seconds < 2**16:
         raise BadInput("--cpus-per-run, --gpus-per-run or --warn-seconds is out of range")
@@ -51,58 +60,89 @@ def check_options(options: argparse.Namespace) -> None:
         raise BadInput(f"--time {options.time} must be at least a minute more than --warn-seconds")
 
 
+def submit_array(module: str, plan: Any, tasks: int, options: argparse.Namespace, parent: Path) -> int:
+    """Queue tasks that each run `python -m module PLAN`, where that file has `plan` as JSON. Gives sbatch's code."""
+    folder = Path(tempfile.mkdtemp(prefix="slurm-", dir=parent.absolute()))
+    (folder / "plan.json").write_text(json.dumps(plan))
+    task = shlex.join([*module_command(module), str(folder / "plan.json")])
+    (folder / "job.sh").write_text(f"#!/bin/sh\nexec {task}\n", encoding="utf-8")
+    command = ["sbatch", "--job-name=onefile-rl", "--requeue", f"--signal=B:USR1@{options.warn_seconds}"]
+    command += [f"--array=0-{tasks - 1}" + (f"%{options.workers}" if options.workers else "")]
+    command += ["--open-mode=append", f"--output={str(folder).replace('%', '%%')}/%a.log"]
+    command += [f"--cpus-per-task={options.cpus_per_run}"]
+    command += [f"--{name}={value}" for name in ("partition", "time") if (value := getattr(options, name))]
+    command += ["--gres=gpu:1"] if options.gpus_per_run else []
+    return subprocess.run([*command, *options.sbatch, str(folder / "job.sh")]).returncode
+
+
 def submit(jobs: list[Job], options: argparse.Namespace) -> int:
-    log_dir = options.log_dir.absolute()
     for start in range(0, len(jobs), MAX_ARRAY):
-        part = jobs[start : start + MAX_ARRAY]
-        folder = Path(tempfile.mkdtemp(prefix="slurm-", dir=log_dir / "sweep"))
-        (folder / "jobs.json").write_text(json.dumps([asdict(job) for job in part]))
-        task = shlex.join([sys.executable, "-P", "-m", __name__, str(folder / "jobs.json"), str(log_dir)])
-        (folder / "job.sh").write_text(f"#!/bin/sh\nexec {task}\n", encoding="utf-8")
-        command = ["sbatch", "--job-name=onefile-rl", "--requeue", f"--signal=B:USR1@{options.warn_seconds}"]
-        command += [f"--array=0-{len(part) - 1}" + (f"%{options.workers}" if options.workers else "")]
-        command += ["--open-mode=append", f"--output={str(folder).replace('%', '%%')}/%a.log"]
-        command += [f"--cpus-per-task={options.cpus_per_run}"]
-        command += [f"--{name}={value}" for name in ("partition", "time") if (value := getattr(options, name))]
-        command += [f"--gres=gpu:{options.gpus_per_run}"] if options.gpus_per_run else []
-        if subprocess.run([*command, *options.sbatch, str(folder / "job.sh")]).returncode:
+        part = [asdict(job) for job in jobs[start : start + MAX_ARRAY]]
+        if submit_array(__name__, part, len(part), options, options.log_dir / "sweep"):
             return 1
-    print(f"Each run's log is in {log_dir / 'sweep'}.")
+    print(f"Each run's log is in {options.log_dir / 'sweep'}.")
     return 0
 
 
-def run_task(job: Job, log_dir: Path) -> int:
-    """Run one attempt. On the warning, pause the run and requeue it, unless restarts have stopped helping."""
-    received: list[int] = []
-    for number in (signal.SIGUSR1, signal.SIGTERM):
-        signal.signal(number, lambda which, _: received.append(which))
-    process = job.start(log_dir, {})
-    while process.poll() is None and not received:
-        time.sleep(0.2)
-    process.terminate()  # Only once: a second SIGTERM would end a run that is saving.
-    code = process.wait()
-    if code == IN_USE:  # The record is the holder's to write.
-        print(f"error: another process holds this run, so it was not done: see {job.log(log_dir)}", file=sys.stderr)
-        return IN_USE
-    if not (code == PAUSED or (received and code < 0)):
-        job.record(log_dir, "failed" if code else "finished", code=code)
-        return code
+def waits(options: argparse.Namespace) -> bool:
+    return bool({"--wait", "-W"} & set(options.sbatch))
 
-    restarted, before = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0, job.status(log_dir)
-    step = max([before.get("step", 0), *map(int, re.findall(r"paused at step (\d+)", job.output(log_dir)))])
-    stalls = before.get("stalls", 0) + 1 if restarted and step == before.get("step", 0) else 0
+
+def requeue_if_due(signals: list[int]) -> None:
+    """After a pause, ask to run again if the time is nearly up or the task is preempted, but not if it is cancelled.
+
+    Preemption and scancel both send SIGTERM. Slurm takes a task that ends within its grace time to be done.
+    """
+    # Not $SLURM_JOB_ID: for the last task that is the whole array.
+    task = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    if signal.SIGUSR1 not in signals:
+        query = ["squeue", "--noheader", f"--jobs={task}", "--Format=State,PreemptTime"]
+        words = subprocess.run(query, capture_output=True, text=True).stdout.split()
+        if words[:1] != ["RUNNING"] or words[1:] in ([], ["N/A"], ["None"]):
+            return
+    subprocess.run(["scontrol", "requeue", task])
+
+
+def saved_step(folder: Path | None) -> int:
+    if not folder or not zipfile.is_zipfile(folder / "checkpoint.pt"):
+        return 0
+    import torch  # It is slow to load, and only a task that has run out of time needs it.
+
+    return int(torch.load(folder / "checkpoint.pt", map_location="cpu", weights_only=True, mmap=True)["steps"])
+
+
+def stalled(job: Job) -> bool:
+    """Count a pause at the time limit. Once restarts have stopped helping, the job is marked as failed."""
+    record, restarted = state.read_record(job), int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+    step = saved_step(state.folder_of(job, record))
+    stalls = record.get("stalls", 0) + 1 if restarted and step == record.get("step") else 0
+    state.write_record(job, step=step, stalls=stalls)
     if stalls >= MAX_STALLS:
-        with job.log(log_dir).open("a") as log:
-            print(f"error: no progress past step {step} in {stalls} restarts; raise --time", file=log)
-        job.record(log_dir, "failed", code=1, step=step)
+        cause = f"error: no progress past step {step} in {stalls} restarts; raise --time"
+        state.write_record(job, state="failed", code=1, last_line=cause)
+        print(cause, file=sys.stderr)
+    return bool(stalls >= MAX_STALLS)
+
+
+def after_pause(workers: Workers) -> int:
+    """A paused task's exit code, once it has asked to run again if that is due."""
+    if signal.SIGUSR1 in workers.signals and any(map(stalled, workers.interrupted)):
         return 1
-    job.record(log_dir, "paused", code=code, step=step, stalls=stalls)
-    if signal.SIGUSR1 in received:  # Not $SLURM_JOB_ID: for the last task that is the whole array.
-        task = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-        subprocess.run(["scontrol", "requeue", task])
+    requeue_if_due(workers.signals)
     return PAUSED
+
+
+def run_task(job: Job) -> int:
+    with Workers(1, gpus=[]) as workers:
+        outcome = workers.run([job])[job.name]
+        if outcome == ELSEWHERE:
+            print(f"error: another process holds this run, so it was not done: {job.file('.log')}", file=sys.stderr)
+            return IN_USE
+        if outcome in ("finished", "failed"):
+            return int(outcome == "failed")
+        return after_pause(workers)
 
 
 if __name__ == "__main__":
     planned = json.loads(Path(sys.argv[1]).read_bytes())[int(os.environ["SLURM_ARRAY_TASK_ID"])]
-    sys.exit(run_task(Job(**planned), Path(sys.argv[2])))
+    sys.exit(run_task(Job(**planned)))
