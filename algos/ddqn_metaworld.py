@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "filelock>=4.7", "gymnasium>=1.4", "metaworld>=3.1.2", "moviepy>=2.2", "numpy>=2.1", "psutil",
-#     "pydantic>=2.11", "tensorboard", "torch>=2.13", "tqdm", "tyro>=1.0",
+#     "filelock>=4.7", "gymnasium>=1.4", "metaworld>=3.1.2", "moviepy>=2.2", "numpy>=2.1", "psutil", "pydantic>=2.11",
+#     "tensorboard", "torch>=2.13", "tqdm", "tyro>=1.0",
 # ]
 # ///
 """DDQN on Meta-World: Q-learning for a robot arm, with each action dimension cut into a few bins.
@@ -25,9 +25,11 @@ import csv
 import ctypes
 import errno
 import hashlib
+import importlib.machinery
 import importlib.metadata
 import importlib.util
 import inspect
+import io
 import itertools
 import json
 import math
@@ -35,24 +37,22 @@ import os
 import platform
 import random
 import re
-import shlex
 import shutil
 import signal
+import statistics
 import sys
 import threading
 import time
-import traceback
 import uuid
 import warnings
 import zipfile
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
+from typing import Annotated, Any, Literal, NamedTuple, cast
 
 import filelock
 import gymnasium as gym
@@ -64,39 +64,42 @@ import tyro
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils import _pytree as pytree
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 ALGORITHM = "ddqn_metaworld"
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
 Size = Annotated[int, pydantic.Field(ge=1, le=16_384)]  # More is surely a slip, and would only fail late.
 Rows = Annotated[int, pydantic.Field(ge=1, le=1_000_000)]
+Seed = Annotated[int, pydantic.Field(ge=0, lt=10**9)]
+EnvFactory = Callable[..., gym.Env]  # takes --env-kwargs
+Callback = Callable[[int, dict[str, Any]], Any]  # gets each periodic evaluation's step and scores; true ends the run
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Args:
     """Train DDQN on a Meta-World task, or score a saved model."""
 
     # The task
     env_id: str = "button-press-v3"  # a Meta-World task, or any Gymnasium id with bounded Box actions
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # keywords for the environment, as JSON
-    seed: NonNegativeInt = 532  # seeds the weights, the exploration and the environments
+    seed: Seed = 532  # seeds the weights, the exploration and the environments
     total_timesteps: PositiveInt = 1_000_000  # simulator steps in all environments, whatever the action repeat
     num_envs: Size = 1  # environments stepped together
     vary_positions: bool = False  # a new layout for every episode, so that evaluation's are never trained on
     box_position: tuple[float, float] = (-0.09, 0.86)  # button-press's fixed x and y; other tasks fix seed 0's layout
     observation: Literal["first6", "full", "relative", "grasp"] = "first6"  # what is seen of a task's 39 values
     # let `relative` and `grasp` show the second object of hammer, stick-push and stick-pull
-    second_object: bool = field(default=True, kw_only=True, metadata={"before": False})
+    second_object: bool = field(default=True, metadata={"before": False})
     action_repeat: PositiveInt = 1  # simulator steps that an action lasts
     reward_scale: PositiveFloat = 1.0  # multiplies the rewards that are learned from
     # simulator steps in a task's training episodes; evaluation's have 500
-    horizon: Annotated[int, pydantic.Field(ge=1, le=500)] = field(default=500, kw_only=True, metadata={"before": 500})
+    horizon: Annotated[int, pydantic.Field(ge=1, le=500)] = 500
     # learn from a task's reward r as 10 (r / 10) ** this: below 1, the small rewards of approaching count for more
-    reward_power: PositiveFloat = field(default=1.0, kw_only=True, metadata={"before": 1.0})
+    reward_power: PositiveFloat = 1.0
     # added to the reward that is learned from, at each step at which a task reports success
-    success_bonus: NonNegativeFloat = field(default=0.0, kw_only=True, metadata={"before": 0.0})
+    success_bonus: NonNegativeFloat = 0.0
 
     # The network
     bins: Annotated[int, pydantic.Field(ge=2)] = 5  # evenly spaced values of each action dimension
@@ -125,8 +128,8 @@ class Args:
 
     # Evaluation
     eval_every: NonNegativeInt = 1_000  # steps between evaluations; 0: only the final one
-    eval_episodes: PositiveInt = 1  # episodes in an evaluation
-    eval_seed: NonNegativeInt = 10_000  # episode i of the final evaluation has this seed plus i
+    eval_episodes: Rows = 1  # episodes in an evaluation
+    eval_seed: Seed = 10_000  # episode i of the final evaluation has this seed plus i
     eval_max_steps: PositiveInt = 10_000  # an evaluation episode is cut here
     stop_at_return: float | None = None  # finish once a periodic evaluation reaches this mean return
     stop_at_success: Fraction | None = None  # finish once a periodic evaluation reaches this success rate
@@ -137,23 +140,23 @@ class Args:
     preset: Literal["reference", "fast"] = "reference"  # the set of defaults (in Python, use PRESETS)
     config: str | None = None  # take the defaults from this JSON file
     evaluate: str | None = None  # score this saved model, with its settings as the defaults
+    resume: str | None = None  # go on from this run folder's latest state, with its settings as the defaults
     init_from: str | None = None  # start from this saved model's weights
-    dry_run: bool = False  # check everything, print what the run needs as JSON, and stop
+    dry_run: bool = False  # print what the run needs as JSON, and stop
     exp_name: str = ""  # the run's label; empty: this file's name
     log_dir: str = "runs"  # the folder that run folders go in
     log_every: PositiveInt = 1_000  # steps between logged losses
     device: str = "cpu"  # cpu (quickest for small networks), cuda, cuda:N, mps, or auto
     threads: Annotated[int, pydantic.Field(ge=0, le=1024)] = 1  # torch's threads; 0: one a core, up to 8
     compile: bool = True  # compile the update, if there is a C++ compiler
+    cuda_graphs: bool = False  # with --compile on CUDA, replay the compiled code as CUDA graphs (experimental)
     max_minutes: PositiveFloat | None = None  # pause with a checkpoint after this many minutes
     checkpoint_minutes: NonNegativeFloat = 30.0  # minutes between checkpoints; 0: save at every step
+    keep_checkpoint: bool = True  # keep a finished run's state as final.pt, so that --resume can train it longer
     capture_video: NonNegativeInt = 0  # record a video of this many episodes of the final evaluation
     track: bool = False  # also send the curves to Weights & Biases
     wandb_project_name: str | None = None  # the project for --track; None: $WANDB_PROJECT, or "onefile-rl"
     wandb_entity: str | None = None  # the team or user for --track; None: your default
-    resume: str | None = None  # go on from this run folder's latest state, with its settings as the defaults
-    keep_checkpoint: bool = False  # keep a finished run's state as final.pt, even if it is over 100 MB
-    cuda_graphs: bool = False  # with --compile on CUDA, replay the compiled code as CUDA graphs (experimental)
 
 
 PRESETS = {
@@ -191,6 +194,17 @@ PRESETS = {
         save_every=0,
     ),
 }
+# --init-from takes these from its model: they change what weights mean, though not their shapes.
+ACTING = {"observation", "second_object", "action_repeat", "bins", "factored"}
+# --resume may change these, besides the length and the evaluation.
+ADJUSTABLE = {"learning_rate", "start_e", "end_e", "epsilon_decay", "save_every", "anneal_fraction", "tau"}
+ADJUSTABLE |= {"batch_size", "train_frequency", "gradient_steps"}
+
+
+def idle_flags(args: Args) -> dict[str, bool]:
+    """Whether each of these flags does nothing, given the others."""
+    idle = dict.fromkeys(["start_e", "epsilon_decay", "epsilon_frequency"], bool(args.init_from))
+    return idle | {"box_position": args.vary_positions or args.env_id != "button-press-v3"}
 
 
 # ==== Meta-World: the agent and its loss ====
@@ -200,7 +214,7 @@ class Agent(nn.Module):
     """An action is one choice for each of H heads: one head over all combinations, or a head for each dimension."""
 
     def __init__(
-        self, args: Args, observation_size: int, low: list[float], high: list[float], form: Any = None
+        self, args: Args, observation_size: int, low: list[float], high: list[float], form: Any = None, **_: Any
     ) -> None:
         super().__init__()
         self.args, self.observation_size, self.low, self.high, self.form = args, observation_size, low, high, form
@@ -297,8 +311,8 @@ def explore(args: Args, agent: Agent, observations: np.ndarray, step: int, rng: 
     return np.where(rng.random(random_actions.shape) < epsilon, random_actions, agent.greedy(observations))
 
 
-def train(args: Args) -> dict[str, Any]:
-    args, agent = prepare(args)
+def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback | None = None) -> dict[str, Any]:
+    args, agent = prepare(args, env_factory)
     target = copy.deepcopy(agent).requires_grad_(False)
     optimizer = Adam(agent.parameters(), args.learning_rate)
     rng = np.random.default_rng(args.seed)
@@ -306,9 +320,11 @@ def train(args: Args) -> dict[str, Any]:
     envs = Envs(args)
     learn = compiled(args, partial(update, args, agent, target, optimizer))
 
-    checkpointed = {"agent": agent, "target": target, "optimizer": optimizer, "rng": rng, "replay": replay}
+    checkpointed = {"agent": agent, "target": target, "optimizer": optimizer, "rng": rng, "replay": vars(replay)}
     checkpointed |= {"envs": envs}
-    with closing(envs), open_run(args, checkpointed) as run:
+    with closing(envs), open_run(args, checkpointed, callback) as run:
+        tune_cpu(agent)
+        run.goals["stop_at_success"] = "success_rate"
         while run.going():
             actions = explore(args, agent, envs.observations, run.step, rng)
             envs.send(agent.decode(actions))
@@ -362,7 +378,6 @@ class Replay:
     def __init__(self, args: Args, observation_size: int, heads: int) -> None:
         require(args.buffer_size >= args.num_envs, "--buffer-size must be at least --num-envs")
         self.args, self.added, size = args, 0, args.buffer_size
-        self.nbytes = reserve(size * (8 * observation_size + 4 * heads + 6), "--buffer-size")
         self.observations, self.next_observations = np.zeros((2, size, observation_size), np.float32)
         self.actions, self.rewards = np.zeros((size, heads), np.int32), np.zeros(size, np.float32)
         self.terminated, self.ended = np.zeros((2, size), bool)
@@ -457,7 +472,8 @@ class Repeat(gym.Wrapper):
             if terminated or truncated:
                 break
         info = info | {"simulator_steps": len(infos)}
-        if flags := [bool(each[key]) for each in infos for key in ("success", "is_success") if key in each]:
+        if any("success" in each or "is_success" in each for each in infos):
+            flags = [bool(each.get("success", each.get("is_success"))) for each in infos]
             self.succeeded |= any(flags)
             info |= {"success": flags, "succeeded": self.succeeded}
         return observation, total, terminated, truncated, info
@@ -475,7 +491,7 @@ def make_env(args: Args, evaluation: bool = False, film: bool = False) -> gym.En
         options = options | {"render_mode": "rgb_array"}
     env: gym.Env
     if args.env_id in metaworld.ALL_V3_ENVIRONMENTS:
-        with refusing(f"cannot make {args.env_id}"):
+        with refusing(f"cannot make {args.env_id}", TypeError):
             task = metaworld.ALL_V3_ENVIRONMENTS[args.env_id](**options)
         task.max_path_length = task.max_path_length if evaluation else args.horizon
         env = Shaped(Scored(Task(args, task)), args.reward_power, args.success_bonus)
@@ -494,30 +510,7 @@ def make_env(args: Args, evaluation: bool = False, film: bool = False) -> gym.En
 
 def describe_env(env: gym.Env) -> dict[str, Any]:
     """The agent's constructor arguments."""
-    return {"observation_size": observation_size(env), **action_bounds(env)}
-
-
-# ==== Memory ====
-
-
-def reserve(nbytes: int, flag: str) -> int:
-    """Arrays take their memory only as they fill, so a replay that is too large would fail hours into a run."""
-    needed, limit = (nbytes + psutil.Process().memory_info().rss) / 1e9, _memory_limit(Path("/")) / 1e9
-    require(needed < limit, f"with {flag} the run needs {needed:.1f} GB of memory, and it may use {limit:.1f}")
-    return nbytes
-
-
-def _memory_limit(root: Path) -> float:
-    """The least of the machine's memory, a Slurm job's, and that of the control groups that hold this process."""
-    per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
-    limits = [psutil.virtual_memory().total, 2**20 * int(os.environ.get("SLURM_MEM_PER_NODE", per_cpu))]
-    listing = root / "proc/self/cgroup"
-    for group in re.findall(r"(?m)^\d+:(?:memory)?:/(.*)", listing.read_text() if listing.exists() else ""):
-        for folder in (Path(group), *Path(group).parents):
-            for file in (folder / "memory.max", "memory" / folder / "memory.limit_in_bytes"):  # versions 2 and 1
-                with suppress(OSError, ValueError):  # It is not there, or says "max".
-                    limits.append(int((root / "sys/fs/cgroup" / file).read_text()))
-    return min(filter(None, limits))
+    return describe_observations(env) | action_bounds(env)
 
 
 # ==== Flat spaces ====
@@ -525,14 +518,28 @@ def _memory_limit(root: Path) -> float:
 
 def flattened(env: gym.Env) -> gym.Env:
     """Any observation as one vector: a Discrete one as one-hot, and the parts of a Dict or Tuple end to end."""
-    space = env.observation_space
-    require(space.is_np_flattenable, f"observations must have a fixed size, which {space} lacks")
-    return env if isinstance(space, gym.spaces.Box) and len(space.shape) == 1 else gym.wrappers.FlattenObservation(env)
+    space, order = env.observation_space, layout(env.observation_space)
+    if not (isinstance(space, gym.spaces.Box) and len(space.shape) == 1):
+        env = gym.wrappers.FlattenObservation(env)
+    cast(Any, env).observation_layout = order
+    return env
 
 
-def observation_size(env: gym.Env) -> int:
+def layout(space: gym.Space, name: str = "observation") -> str:
+    """The names and sizes of a space's parts, in the order in which they are flattened."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
+        return ", ".join(layout(part, f"{name}[{key!r}]") for key, part in parts)
+    with refusing(
+        f"{name} must have a fixed size, which a {type(space).__name__} lacks", ValueError, NotImplementedError
+    ):
+        return f"{name}: {gym.spaces.flatdim(space)}"
+
+
+def describe_observations(env: gym.Env) -> dict[str, Any]:
     require(len(env.observation_space.shape or ()) == 1, "`make_env` must give vectors: call `flattened` last")
-    return gym.spaces.flatdim(env.observation_space)
+    size, order = gym.spaces.flatdim(env.observation_space), env.get_wrapper_attr("observation_layout")
+    return {"observation_size": size} | ({"layout": order} if "," in order else {})
 
 
 # ==== Box actions ====
@@ -593,7 +600,94 @@ class Adam(nn.Module):
                 weight.sub_(part.view_as(weight))
 
 
-# ==== Steps, seeds and scores ====
+# ==== CPU tuning ====
+
+
+def tune_cpu(agent: nn.Module, wide: int = 2**15) -> None:
+    """Speed that pays where a layer has more than `wide` weights."""
+    if platform.libc_ver()[0] == "glibc":  # Keep freed tensors' pages: faulting them in again costs up to a third.
+        ctypes.CDLL(None).mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+    # On recent AMD CPUs, oneDNN multiplies wide matrices twice as fast as MKL. Allowing bfloat16 is what sends products
+    # to oneDNN, which would need AMX to make use of it: they stay float32.
+    recent = torch.cpu.get_capabilities().get("avx512_bf16") and not torch.cpu.get_capabilities().get("amx_tile")
+    if recent and any(isinstance(layer, nn.Linear) and layer.weight.numel() > wide for layer in agent.modules()):
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
+
+
+# ==== Runtime: the same in every script. docs/copying.md says what the code above may rely on ====
+
+SOURCE = Path(__file__).read_bytes()
+SCRIPT = ALGORITHM if Path(__file__).name == "script.py" else Path(__file__).stem
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+STOP = threading.Event()  # set by a signal
+# These flags suit one user and machine, so a stored run does not bring them.
+LOCAL = {"log_dir", "device", "cuda_graphs", "max_minutes", "checkpoint_minutes", "keep_checkpoint", "capture_video"}
+LOCAL |= {"render", "track", "wandb_project_name", "wandb_entity"}
+UNHASHED = LOCAL | {"seed", "preset", "init_from", "exp_name", "log_every", "threads", "compile", "async_envs"}
+
+
+class BadInput(ValueError):
+    """A setting, file or environment that this script cannot use."""
+
+
+class Paused(Exception):
+    """The run stopped before its end. The same command goes on with it."""
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise BadInput(message)
+
+
+@contextmanager
+def refusing(message: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Take these kinds of exception for bad input."""
+    try:
+        yield
+    except kinds as error:
+        raise BadInput(f"{message}: {' '.join(str(error).split())[:300]}") from error
+
+
+def finite(values: Any, name: str) -> Any:
+    if not np.isfinite(values).all():
+        raise FloatingPointError(f"{name} is NaN or infinite")
+    return values
+
+
+def say(message: str) -> None:
+    with suppress(OSError):  # The terminal may be gone.
+        tqdm.write(message, file=sys.stderr)
+
+
+def to_tensor(array: np.ndarray, module: nn.Module) -> Tensor:
+    """The array on the module's device, with floats as float32."""
+    array, device = np.asarray(array), next(module.parameters()).device
+    tensor = torch.from_numpy(np.asarray(array, np.float32 if array.dtype.kind == "f" else None, order="C"))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(2**32 + seed)  # The high bit lets `undoing_reseeds` tell our seeds from an environment's.
+
+
+def get_generators(device: str) -> dict[str, Any]:
+    states = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+    return states if device == "cpu" else states | {device: torch.get_device_module(device).get_rng_state(device)}
+
+
+def set_generators(device: str, states: dict[str, Any]) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["cpu"])
+    if device != "cpu" and device in states:  # A run may move to another device.
+        torch.get_device_module(device).set_rng_state(states[device], device)
+
+
+# ---- Environments ----
 
 
 class Step(NamedTuple):
@@ -609,333 +703,394 @@ class Step(NamedTuple):
     next_info: Sequence[dict[str, Any]]
 
 
-def training_seed(args: Args, index: int) -> int:
-    """Each run seed owns a million environment seeds, all above those of evaluation."""
-    return 2**30 + (args.seed * 1_000_003 + index) % (2**30 - 2**24)
-
-
 class Scored(gym.Wrapper):
     """Adds up the environment's own reward, so that wrappers around it change what is learned but not the score."""
 
-    own_return = 0.0  # the runtime reads it at an episode's end, and clears it
+    own_return = 0.0
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        reward = float(reward if isinstance(reward, float) or not hasattr(reward, "item") else reward.item())
+        reward = float(reward.item() if hasattr(reward, "item") else reward)
         self.own_return += reward
         return observation, reward, terminated, truncated, info
 
 
-# ==== Arithmetic ====
-
-
-def to_tensor(array: np.ndarray, module: nn.Module) -> Tensor:
-    """The array on the module's device, with floats as float32."""
-    array, device = np.asarray(array), next(module.parameters()).device
-    tensor = torch.from_numpy(np.asarray(array, np.float32 if array.dtype.kind == "f" else None, order="C"))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
-def tune_cpu(wide: bool) -> None:
-    if platform.libc_ver()[0] == "glibc":  # Keep freed tensors' pages: faulting them in again costs up to a third.
-        ctypes.CDLL(None).mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
-    # On recent AMD CPUs, oneDNN multiplies wide matrices twice as fast as MKL. Allowing bfloat16 is what sends products
-    # to oneDNN, which would need AMX to make use of it: they stay float32.
-    if torch.cpu.get_capabilities().get("avx512_bf16") and not torch.cpu.get_capabilities().get("amx_tile"):
-        torch.backends.mkldnn.matmul.fp32_precision = "bf16" if wide else "ieee"  # type: ignore[attr-defined]
-
-
-# ==== Runtime ====
-# The rest is the same in every script. A change to the algorithm needs only this contract:
-#
-# prepare(args)             checks settings and environment, seeds torch, numpy and `random`, and builds the Agent.
-# Envs(args)                holds `observations` and `infos`; `send(actions)`, then `receive()`, gives a Step.
-# open_run(args, state)     gives the run. It saves the dict `state` in checkpoints, and restores it in place.
-# run.going()               logs, evaluates, saves or pauses if that is due, and says whether to go on.
-# run.record(step)          counts a Step, and logs the episodes that it ends.
-# run.due(n)                counts the multiples of n that the steps recorded since the last `going()` have passed.
-# run.losses                is a dict to fill, logged every --log-every steps. `run.log(tag, value)` logs at once.
-# run.finish()              evaluates, saves, and gives the result.
-# compiled(args, function)  compiles it, with --compile. A value that changes between calls must be a tensor.
-#
-# It calls `make_env`, `describe_env` for the Agent's arguments, and in evaluation `Agent.act(observations)` on a copy
-# of the agent. If `act` has a parameter `infos`, it gets those too. An info's "episode_start" is true after a reset.
-# Names that start with an underscore are internal.
-
-if "__file__" not in globals():
-    raise RuntimeError("Save this script and import it, or paste a bare copy: onefile-rl copy NAME --bare")
-FORMAT = 1
-SOURCE = Path(__file__).read_text(encoding="utf-8-sig")
-SCRIPT = ALGORITHM if Path(__file__).name == "script.py" else Path(__file__).stem
-PACKAGES = ("torch", "numpy", "gymnasium", "ale-py", "Box2D", "mujoco", "metaworld")
-# Settings that say where and how a run happens, and not what is learned.
-LOCAL = {"exp_name", "log_dir", "log_every", "device", "threads", "compile", "cuda_graphs", "async_envs", "render"}
-LOCAL |= {"max_minutes", "checkpoint_minutes", "keep_checkpoint", "capture_video"}
-LOCAL |= {"track", "wandb_project_name", "wandb_entity"}
-STOP: list[int] = []  # the signals received
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-T = TypeVar("T")
-
-# ---- Stepping ----
+@contextmanager
+def undoing_reseeds() -> Iterator[None]:
+    """Some environments call `torch.manual_seed`, which would make the agent's draws repeat."""
+    seed, state = torch.initial_seed(), torch.get_rng_state()
+    yield
+    if torch.initial_seed() != seed:
+        torch.set_rng_state(state)
+        torch.manual_seed(2**32 + int(torch.randint(2**32, ())))  # a GPU's generator too
 
 
 def base_env(args: Args, film: bool = False) -> gym.Env:
     """The environment as it is registered, ready for wrappers."""
     options = dict(args.env_kwargs, render_mode="rgb_array") if film else args.env_kwargs
-    lacking = "box2d" in str(gym.registry.get(args.env_id)) and not importlib.util.find_spec("Box2D")
-    with refusing(
-        f"cannot make {args.env_id}" + "; to compile Box2D: apt install swig && pip install box2d-py" * lacking
-    ):
-        return Scored(gym.make(args.env_id, **options))
+    problem = f"cannot make {args.env_id} (an id may need its module, as in ale_py:ALE/Pong-v5)"
+    with refusing(problem, gym.error.Error, ImportError, *([TypeError] if options else [])), undoing_reseeds():
+        env = gym.make(args.env_id, **options)
+    for name in ("observation_space", "action_space"):  # A class's spaces would share one generator among its copies.
+        vars(env.unwrapped)[name] = copy.deepcopy(getattr(env.unwrapped, name))
+    return Scored(env)
 
 
-def _scored(env: gym.Env) -> gym.Env:
-    return env if env.has_wrapper_attr("own_return") else Scored(env)
-
-
-def _begin(env: gym.Env, seed: int) -> tuple[Any, dict[str, Any]]:
+def begin_episode(env: gym.Env, seed: int) -> tuple[Any, dict[str, Any]]:
     env.set_wrapper_attr("own_return", 0.0)
-    observation, info = env.reset(seed=seed)
-    return observation, dict(info, episode_start=True)
+    env.unwrapped.observation_space.seed(2**32 + seed)
+    env.unwrapped.action_space.seed(2**33 + seed)
+    with undoing_reseeds():
+        observation, info = env.reset(seed=seed)
+    return np.array(observation), dict(info, episode_start=True)
 
 
-class Recorded(gym.Wrapper):
-    """Seeds every episode and keeps its actions, which is enough to get back to any moment."""
+def training_seed(args: Args, index: int) -> int:
+    """Each run seed owns a million episode seeds, all above those of evaluation."""
+    return 2**30 + (args.seed * 1_000_003 + index) % (2**30 - 2**24)
 
-    def __init__(self, args: Args, index: int, parent: int) -> None:
-        self.history: list[Any] = [training_seed(args, index)]  # the episode's seed, then its actions
-        self.index, self.stride, self.worker = index, args.num_envs, os.getpid() != parent
-        if self.worker:  # In a process of its own, it leaves stopping to the trainer.
-            for number in _SIGNALS:
+
+class Resumable(gym.Wrapper):
+    """Keeps what brings it back to any moment: the episode's seed, its actions, and numbers that outlive a reset."""
+
+    def __init__(self, args: Args, index: int, own_process: bool) -> None:
+        self.index, self.stride, self.own_process = index, args.num_envs, own_process
+        if own_process:  # It leaves stopping to the trainer.
+            for number in SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
-            _seed(self.history[0])
-        super().__init__(_scored(make_env(args)))
-        self.convert, self.ended, self.paid = np.dtype(self.action_space.dtype).type, False, 0.0
+            seed_all(training_seed(args, index))
+        super().__init__(make_env(args))
+        self.layers, self.convert = [self.env], np.dtype(self.action_space.dtype).type
+        while isinstance(self.layers[-1], gym.Wrapper):
+            self.layers.append(self.layers[-1].env)
+        self.begin(training_seed(args, index), [])
+        self.first_numbers = self.numbers()
+
+    def numbers(self) -> set[tuple[int, str, Any]]:
+        """The numbers that the environment and its wrappers hold, such as a curriculum's level."""
+        held = ((depth, *pair) for depth, layer in enumerate(self.layers) for pair in vars(layer).items())
+        return {each for each in held if type(each[2]) in (bool, int, float) or isinstance(each[2], np.number)}
+
+    def begin(self, seed: int, numbers: list[tuple[int, str, Any]]) -> None:
+        self.episode: dict[str, Any] = {"seed": seed, "numbers": numbers, "actions": []}
+        if self.own_process:  # No checkpoint holds its global generators.
+            seed_all(seed)
+        self.latest = begin_episode(self.env, seed)
 
     def advance(self, actions: Sequence[Any] | dict[int, Any]) -> tuple[Any, ...]:
-        if self.ended:  # Forget an episode only now, so that a replay always has rewards to be checked by.
-            self.history, self.paid = [self.history[0] + self.stride], 0.0
-        self.history.append(actions[self.index])
-        observation, reward, terminated, truncated, info = self.env.step(self.convert(self.history[-1]))
-        self.ended, self.paid = terminated or truncated, self.paid + float(reward)
-        after = following = np.array(observation), dict(info, episode_start=False)  # some environments reuse theirs
-        if self.ended:
-            after[1]["own_return"] = self.get_wrapper_attr("own_return")
-            following = self._begin(self.history[0] + self.stride)
-        return float(reward), bool(terminated), bool(truncated), *after, *following
+        self.episode["actions"].append(actions[self.index])
+        observation, reward, terminated, truncated, info = self.env.step(self.convert(actions[self.index]))
+        observation, info = self.latest = np.array(observation), dict(info, episode_start=False)
+        if terminated:  # Nothing is learned from this one, so it may be that of a simulation that blew up.
+            observation[~np.isfinite(observation)] = 0
+        if terminated or truncated:
+            info["own_return"] = self.get_wrapper_attr("own_return")
+            self.begin(self.episode["seed"] + self.stride, list(self.numbers() - self.first_numbers))
+        return float(reward), bool(terminated), bool(truncated), observation, info, self.latest
 
-    def replay(self, histories: Sequence[list[Any]]) -> tuple[Any, ...]:
-        seed, *actions = histories[self.index]
-        self.history, self.ended, self.paid = [seed], False, 0.0
-        following: tuple[Any, ...] = self._begin(seed)
-        for action in actions:
-            following = self.advance({self.index: action})[-2:]
-        return following
-
-    def _begin(self, seed: int) -> tuple[Any, dict[str, Any]]:
-        if self.worker:  # No checkpoint holds its global generators.
-            _seed(seed)
-        return _begin(self.env, seed)
+    def replay(self, episodes: Sequence[dict[str, Any]]) -> tuple[Any, dict[str, Any]]:
+        episode = episodes[self.index]
+        for depth, name, value in episode["numbers"]:
+            vars(self.layers[depth])[name] = value
+        if episode["seed"] != self.episode["seed"]:
+            self.begin(episode["seed"], episode["numbers"])
+        for action in episode["actions"]:
+            self.advance({self.index: action})
+        return self.latest
 
 
 class Envs:
+    """Environments that step together: in this process, or each in one of its own."""
+
     def __init__(self, args: Args, processes: bool = False) -> None:
-        makers: list[Any] = [partial(Recorded, args, index, os.getpid()) for index in range(args.num_envs)]
-        vector = partial(gym.vector.AsyncVectorEnv, shared_memory=False) if processes else gym.vector.SyncVectorEnv
-        self.envs = vector(makers)
-        self.replay(self._call("history"))
+        makers: list[Any] = [partial(Resumable, args, index, processes) for index in range(args.num_envs)]
+        apart = partial(gym.vector.AsyncVectorEnv, shared_memory=False, daemon=False)
+        self.envs = apart(makers) if processes else gym.vector.SyncVectorEnv(makers)
+        self.observe(self.envs.get_attr("latest"))
+
+    def observe(self, latest: Sequence[tuple[Any, dict[str, Any]]]) -> None:
+        observations, self.infos = zip(*latest, strict=True)
+        self.observations = np.array(observations)
 
     def send(self, actions: np.ndarray) -> None:
         self.actions = finite(actions, "an action")
 
     def receive(self) -> Step:
-        *outcome, next_infos, observations, infos = zip(*self._call("advance", self.actions.tolist()), strict=True)
+        *outcome, next_infos, latest = zip(*self.envs.call("advance", self.actions.tolist()), strict=True)
         reward, terminated, truncated, following = map(np.array, outcome)
         reward, following = finite(reward, "a reward"), finite(following, "an observation")
         step = Step(self.observations, self.infos, self.actions, reward, terminated, truncated, following, next_infos)
-        self.observations: np.ndarray = np.array(observations)
-        self.infos: Sequence[dict[str, Any]] = infos
+        self.observe(latest)
         return step
 
-    def replay(self, histories: Sequence[list[Any]]) -> None:
-        observations, self.infos = zip(*self._call("replay", histories), strict=True)
-        self.observations = np.array(observations)
-
     def state_dict(self) -> dict[str, Any]:
-        observations, paid = torch.from_numpy(self.observations), self._call("paid")
-        return {"histories": self._call("history"), "observations": observations, "paid": paid}
+        return {"episodes": self.envs.get_attr("episode"), "observations": self.observations}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.replay(state["histories"])
-        check_restored(self.observations, state["observations"], state.get("paid") in (None, self._call("paid")))
+        say("Environments go on from their seeds, actions and plain numbers. Other state in them starts afresh.")
+        self.observe(self.envs.call("replay", state["episodes"]))
+        check_replayed(self.observations, state["observations"])
 
     def close(self) -> None:
+        for process in getattr(self.envs, "processes", ()) if sys.exception() else ():  # One may hang, or be gone.
+            process.kill()
+            self.envs.closed = True
         self.envs.close()
 
-    def _call(self, name: str, *inputs: Any) -> tuple[Any, ...]:
-        if name == "advance" and isinstance(self.envs, gym.vector.SyncVectorEnv):  # `call` is slower
-            return tuple([cast(Recorded, env).advance(*inputs) for env in self.envs.envs])
-        try:
-            return self.envs.call(name, *inputs)
-        except BaseException:  # A worker that hangs would never close.
-            for worker in getattr(self.envs, "processes", ()):
-                worker.kill()
-                self.envs.closed = True
-            raise
 
-
-def check_restored(observations: np.ndarray, saved: Tensor, same_rewards: bool = True) -> None:
-    if not (same_rewards and np.array_equal(observations, saved.numpy())):
+def check_replayed(observations: np.ndarray, saved: np.ndarray) -> None:
+    if not np.array_equal(observations, saved):
         say("warning: the environment did not replay to its saved state; the run goes on, but not exactly")
 
 
-# ---- Evaluation and saved models ----
+# ---- Evaluation ----
 
 
-class _Episode:
-    """An evaluation episode. Beside others, it keeps a stream of torch's random numbers to itself."""
-
-    def __init__(self, env: gym.Env, seed: int, alone: bool) -> None:
-        _seed(seed)
-        self.env, self.score, self.length, self.flags, self.ended = env, 0.0, 0, list[Any](), False
-        self.observation, self.info = _begin(env, seed)
-        self.stream = None if alone else torch.get_rng_state()
-
-    def step(self, action: Any) -> None:
-        with torch.random.fork_rng([], enabled=self.stream is not None):
-            if self.stream is not None:
-                torch.set_rng_state(self.stream)
-            self.observation, _, terminated, truncated, info = self.env.step(action)
-            self.stream = None if self.stream is None else torch.get_rng_state()
-        self.info, self.ended = dict(info, episode_start=False), terminated or truncated
-        self.score = self.env.get_wrapper_attr("own_return")
-        self.length += info.get("simulator_steps", 1)
-        self.flags += np.ravel(info.get("success", info.get("is_success", []))).tolist()
-
-
-def _independent(args: Args, agent: Agent, env: Any) -> bool:
-    """Whether games may be played side by side: on the native emulator, with no added wrapper and no sampling agent."""
-    if not (isinstance(env.env, Scored) and hasattr(env.env.env, "emulators")):
-        return False
-    before = _generators(args)
-    agent.act(np.zeros((1, *env.observation_space.shape), np.uint8))
-    return all(pytree.tree_leaves(pytree.tree_map(np.array_equal, before, _generators(args))))
-
-
-def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
-    """Play whole episodes in environments of their own, leaving the agent and the random generators alone."""
-    films, episodes = args.capture_video if videos else 0, list[_Episode]()
-    held = filter(torch.is_tensor, pytree.tree_leaves([vars(module) for module in agent.modules()]))
-    detached = {id(each): each.detach().clone() for each in held if not each.is_leaf}  # which deepcopy would refuse
-    agent, takes_infos = copy.deepcopy(agent, detached).eval(), "infos" in inspect.signature(agent.act).parameters
-    with _tuned(args, agent), ExitStack() as stack, tqdm(unit="step", leave=False, disable=None, delay=1) as bar:
-        stack.callback(_set_generators, args, _generators(args))
-        while seeds := range(first_seed + len(episodes), first_seed + args.eval_episodes):
-            filming = len(episodes) < films
-            if len(episodes) in (0, films):
-                _seed(first_seed)  # An environment may draw random numbers as it is made.
-                envs = [stack.enter_context(closing(_scored(make_env(args, evaluation=True, film=filming))))]
-                if not (filming or takes_infos) and _independent(args, agent, envs[0]):
-                    envs += [stack.enter_context(closing(make_env(args, evaluation=True))) for _ in seeds[1:32]]
-            group = [_Episode(env, seed, len(envs) == 1) for env, seed in zip(envs, seeds, strict=False)]
-            with camera(envs[0], videos / f"{digest(args)}-{seeds[0]}.mp4" if videos and filming else None) as shoot:
-                while playing := [each for each in group if not each.ended and each.length < args.eval_max_steps]:
-                    if STOP:
-                        raise Paused
-                    shoot()
-                    infos = {"infos": [each.info for each in playing]} if takes_infos else {}
-                    actions = agent.act(np.array([each.observation for each in playing]), **infos)
-                    for each, action in zip(playing, actions, strict=True):
-                        each.step(action)
-                    bar.desc = f"evaluated {len(episodes) + len(group) - len(playing)} of {args.eval_episodes}"
-                    bar.update(len(playing))
-            episodes += group
-    returns = finite([each.score for each in episodes], "an evaluation return")
-    lengths, successes = [each.length for each in episodes], [each.flags for each in episodes]
-    cut = sum(not each.ended for each in episodes)
-    if cut:
-        say(f"warning: {cut} of {len(returns)} episodes were cut and scored as they stood; raise --eval-max-steps")
-    scores = {"returns": returns, "lengths": lengths, "cut_episodes": cut}
-    scores |= {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
-    if any(successes):
-        scores["success_rate"] = float(np.mean([any(flags) for flags in successes]))
-        scores["final_success_rate"] = float(np.mean([any(flags[-1:]) for flags in successes]))
-    return scores
-
-
-def _frame(env: gym.Env) -> np.ndarray:
+def picture(env: gym.Env) -> np.ndarray:
     """What the environment renders, as uint8 RGB with even sides, which video players need."""
-    frame = np.asarray(env.render())
-    require(frame.ndim == 3 and frame.shape[2] in (3, 4), "cannot film: `render` must give an RGB or RGBA picture")
-    frame = frame[..., :3] * (255 if frame.dtype.kind == "f" and frame[..., :3].max() <= 1 else 1)
+    frame = np.asarray(env.render())[:, :, :3]
+    frame = frame * (255 if frame.dtype.kind == "f" and frame.max() <= 1 else 1)
     return np.pad(frame.astype(np.uint8), [(0, len(frame) % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
 
 
-@contextmanager
-def camera(env: gym.Env, path: Path | None) -> Iterator[Callable[[], None]]:
-    if path is None:
-        yield lambda: None
-        return
-    from moviepy.video.io.ffmpeg_writer import FFMPEG_VideoWriter
+def play(args: Args, agent: Agent, env: gym.Env, seed: int, video: Path | None) -> dict[str, Any]:
+    """One episode. If `act` has a parameter `infos`, it gets those too."""
+    seed_all(seed)
+    observation, info = begin_episode(env, seed)
+    takes_infos, length, ended, successes = "infos" in inspect.signature(agent.act).parameters, 0, False, []
+    with ExitStack() as stack:
+        if video:
+            from moviepy.video.io.ffmpeg_writer import FFMPEG_VideoWriter
 
-    path.parent.mkdir(exist_ok=True)
-    (height, width, _), fps = _frame(env).shape, env.metadata.get("render_fps") or 30
-    with atomic(path) as draft, FFMPEG_VideoWriter(str(draft), (width, height), fps) as film:
-        yield lambda: film.write_frame(_frame(env))
+            video.parent.mkdir(exist_ok=True)
+            size, rate = picture(env).shape[1::-1], env.metadata.get("render_fps") or 30
+            writer = stack.enter_context(FFMPEG_VideoWriter(str(video), size, rate))
+            writer.write_frame(picture(env))
+        while not ended and length < args.eval_max_steps:
+            if STOP.is_set():
+                raise Paused
+            action = agent.act(np.array([observation]), **({"infos": [info]} if takes_infos else {}))[0]
+            observation, _, terminated, truncated, info = env.step(action)
+            ended, info = terminated or truncated, dict(info, episode_start=False)
+            length += info.get("simulator_steps", 1)
+            successes.append(np.ravel(info.get("success", info.get("is_success", []))).tolist())
+            if video:
+                writer.write_frame(picture(env))
+    return {"return": env.get_wrapper_attr("own_return"), "length": length, "cut": not ended, "successes": successes}
 
 
-def read_file(path: str | Path, mmap: bool) -> dict[str, Any]:
-    with zipfile.ZipFile(path) as archive:  # torch would not check the sums
-        require(archive.testzip() is None, f"{path} is damaged: a checksum is wrong")
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
+    """Play whole episodes in an environment of their own, leaving the agent and the random generators alone."""
+    held = [value for module in agent.modules() for value in vars(module).values() if torch.is_tensor(value)]
+    agent = copy.deepcopy(agent, {id(each): each.detach().clone() for each in held}).eval()  # It refuses a graph.
+    device, films, episodes = str(next(agent.parameters()).device), args.capture_video if videos else 0, []
+    with torch_settings(args), ExitStack() as stack:
+        stack.callback(set_generators, device, get_generators(device))
+        seed_all(first_seed)  # An environment may draw random numbers as it is made.
+        env = stack.enter_context(make_env(args, evaluation=True, film=films > 0))
+        for index in tqdm(range(args.eval_episodes), "evaluating", leave=False, disable=None, delay=1):
+            video = videos / f"{short_hash(vars(args))}-{first_seed + index}.mp4" if videos and index < films else None
+            episodes.append(play(args, agent, env, first_seed + index, video))
+    returns, lengths, cuts, successes = ([each[key] for each in episodes] for key in episodes[0])
+    if any(cuts):
+        say(f"warning: {sum(cuts)} of {len(cuts)} episodes were cut; --evaluate the model with more --eval-max-steps")
+    scores = {"returns": finite(returns, "an evaluation return"), "lengths": lengths, "cut_episodes": sum(cuts)}
+    scores |= {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
+    if any(map(any, successes)):  # For each episode and step, there is a list of the flags that `info` had.
+        scores["success_rate"] = float(np.mean([any(map(any, steps)) for steps in successes]))
+        scores["final_success_rate"] = float(np.mean([any(steps[-1][-1:]) for steps in successes]))
+    return scores
 
 
-def read_model(path: str | Path) -> dict[str, Any]:
-    with refusing(f"{path} is missing, damaged, or not a saved model"):
-        saved = read_file(path, mmap=Path(path).name in ("checkpoint.pt", "final.pt"))  # leave a replay on disk
-        require(saved["format"] <= FORMAT, f"{path} has format {saved['format']}, which needs a newer script")
-        require(saved["algorithm"] == ALGORITHM, f"{path} is a model of {saved['algorithm']}, not of {ALGORITHM}")
-        return {key: saved[key] for key in ("settings", "spaces", "weights", "steps")}
+def evaluate_model(args: Args) -> dict[str, Any]:
+    """Score the file `args.evaluate`, and put any videos beside it."""
+    args, agent = prepare(args)
+    path, start = Path(args.evaluate or ""), time.monotonic()
+    if args.dry_run:
+        return {"model": str(path), "threads": args.threads, "parameters": sum(map(torch.numel, agent.parameters()))}
+    saved, scores = load(path), evaluate(args, agent, args.eval_seed, path.parent / "videos")
+    return result(args, saved["steps"], time.monotonic() - start, "evaluate", saved.get("trained", True)) | scores
+
+
+def result(args: Args, steps: int, seconds: float, stop_reason: str, trained: bool) -> dict[str, Any]:
+    packages = ("torch", "numpy", "gymnasium", "ale-py", "Box2D", "mujoco", "metaworld")
+    versions = {name: importlib.metadata.version(name) for name in packages if name.replace("-", "_") in sys.modules}
+    hardware = {"cpu": torch.cpu.get_capabilities().get("cpu_name"), "simd": torch.backends.cpu.get_cpu_capability()}
+    hardware["device"] = torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device
+    hardware |= {"cores": CORES, "threads": args.threads}
+    run = {"format": 1, "script": SCRIPT, "algorithm": ALGORITHM, "env_id": args.env_id, "seed": args.seed}
+    run |= {"steps": steps, "trained": trained, "seconds": round(seconds, 2), "stop_reason": stop_reason}
+    return run | {"versions": {"python": platform.python_version(), **versions}, "hardware": hardware}
+
+
+# ---- Files ----
+
+
+def save(content: Any, path: Path) -> None:
+    """Write torch's format, bytes or JSON. A file is replaced only once the new one is whole and on disk."""
+    draft = path.with_name(f".draft-{path.name}")
+    with ExitStack() as stack, draft.open("wb") as file:
+        stack.callback(draft.unlink)
+        if path.suffix == ".pt":
+            torch.save(content, file)
+        else:
+            file.write(content if isinstance(content, bytes) else f"{json.dumps(content, indent=2)}\n".encode())
+        file.flush()
+        os.fsync(file.fileno())
+        stack.pop_all()
+    draft.replace(path)
+
+
+def load(path: str | Path, checkpoint: bool = False) -> dict[str, Any]:
+    with refusing(f"{path} is missing, damaged, or not a saved model", Exception), zipfile.ZipFile(path) as archive:
+        require(archive.testzip() is None, "a checksum is wrong")  # torch would not look
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        algorithm, version = saved["algorithm"], saved["format"]
+    require(algorithm == ALGORITHM, f"{path} is a model of {algorithm}, not of {ALGORITHM}")
+    require(version <= 2, f"{path} has format {version}, which needs a newer script")
+    require(version == 2 or not checkpoint, f"{path} has an older format: run `onefile-rl upgrade` on its folder")
+    return saved
+
+
+def load_json(path: Path) -> dict[str, Any]:
+    with refusing(f"cannot read {path} as a JSON object", OSError, ValueError, TypeError):
+        return {**json.loads(path.read_bytes())}
 
 
 def load_agent(path: str | Path, device: str = "cpu") -> Agent:
     """A saved agent, whose `act` and `value` take numpy batches of the observations that `make_env` gives."""
-    saved = read_model(path)
-    agent = Agent(_stored(saved["settings"], trained=True), **saved["spaces"])
+    saved = load(path)
+    agent = Agent(stored_args(saved["settings"]), **saved["spaces"])
     agent.load_state_dict(saved["weights"])
     return agent.to(device).eval()
 
 
-def evaluate_model(args: Args) -> dict[str, Any]:
-    """Score the file `args.evaluate`, and put any films beside it."""
-    path, start = Path(args.evaluate or ""), time.monotonic()
-    steps = read_model(path)["steps"]
-    args, agent = prepare(replace(args, init_from=str(path), evaluate=None))
-    if args.dry_run:
-        return {"model": str(path), **_needs(args, agent)}
-    scores = evaluate(args, agent, args.eval_seed, path.parent / "videos")
-    return result(args, steps, time.monotonic() - start, "evaluate", scores)
+def snapshot(item: Any, key: str, seen: dict[int, Any]) -> tuple[Any, ...]:
+    """`item` as a kind and CPU data. `seen` gathers each part with its key, by id."""
+    if item is None or type(item) in (bool, int, float, str, bytes):
+        return "plain", item
+    if isinstance(item, np.number | np.bool_):
+        return "number", item.dtype.str, item.item()
+    if seen.setdefault(id(item), (key, item))[0] != key:
+        return "alias", seen[id(item)][0]
+    if isinstance(item, Tensor):
+        return "tensor", item.detach().cpu(), item.is_cpu
+    if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":  # In blocks, so a replay's empty part takes no room.
+        blocks = np.array_split(np.ravel(item), 1 + item.nbytes // 2**24)
+        return "array", item.dtype.str, item.shape, [torch.from_numpy(each) if each.any() else None for each in blocks]
+    if type(item) in (dict, OrderedDict) and all(type(name) in (str, int) for name in item):
+        return "dict", {name: snapshot(part, f"{key}[{name!r}]", seen) for name, part in item.items()}
+    if type(item) in (list, tuple, deque):
+        parts = [snapshot(part, f"{key}[{index}]", seen) for index, part in enumerate(item)]
+        return type(item).__name__, parts, getattr(item, "maxlen", None)
+    if isinstance(item, np.random.Generator):
+        return "generator", snapshot(item.bit_generator.state, key, {})
+    if isinstance(item, Args):
+        return ("args",)
+    require(hasattr(item, "state_dict"), f"cannot checkpoint {key}, a {type(item).__name__}: give it a `state_dict`")
+    return "object", snapshot(item.state_dict(), key, {})
 
 
-def result(args: Args, steps: int, seconds: float, stop_reason: str, scores: dict[str, Any]) -> dict[str, Any]:
-    device, cpu = pick_device(args), torch.cpu.get_capabilities().get("cpu_name", platform.processor())
-    hardware = {"cpu": cpu, "simd": torch.backends.cpu.get_cpu_capability()}
-    hardware |= {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type}
-    versions = {name: importlib.metadata.version(name) for name in PACKAGES if name.replace("-", "_") in sys.modules}
-    return {
-        **{"format": FORMAT, "script": SCRIPT, "algorithm": ALGORITHM, "env_id": args.env_id, "seed": args.seed},
-        **{"steps": steps, "seconds": round(seconds, 2), "stop_reason": stop_reason, **scores},
-        "versions": {"python": platform.python_version(), **versions},
-        "hardware": {**hardware, "cores": usable_cores(), "threads": _threads(args)},
-    }
+def restore(item: Any, saved: tuple[Any, ...], key: str, device: str, done: dict[str, Any]) -> Any:
+    """Undo `snapshot`, in place where `item` has the same form. `done` gathers each part by its key."""
+    match saved:
+        case "plain", value:
+            item = value
+        case "number", dtype, value:
+            item = np.dtype(dtype).type(value)
+        case "alias", other:
+            item = done[other]
+        case "tensor", values, on_cpu:
+            if not (torch.is_tensor(item) and (item.shape, item.dtype) == (values.shape, values.dtype)):
+                item = torch.empty_like(values, device="cpu" if on_cpu else device)
+            item.detach().copy_(values)
+        case "array", dtype, shape, blocks:
+            if not (isinstance(item, np.ndarray) and (item.shape, item.dtype) == (shape, dtype)):
+                item = np.zeros(shape, dtype)
+            flat = np.ravel(item)
+            for block, values in zip(np.array_split(flat, len(blocks)), blocks, strict=True):
+                if values is not None or block.any():
+                    block[:] = 0 if values is None else values.numpy()
+            if not item.flags.c_contiguous:  # Then `flat` is a copy.
+                item[...] = flat.reshape(shape)
+        case "dict", parts:
+            item = item if isinstance(item, dict) else {}
+            values = {name: restore(item.get(name), parts[name], f"{key}[{name!r}]", device, done) for name in parts}
+            item.clear()
+            item.update(values)
+        case "list" | "tuple" | "deque" as kind, parts, maxlen:
+            item = item if type(item).__name__ == kind else deque(maxlen=maxlen) if kind == "deque" else []
+            old = dict(enumerate(item))
+            values = [restore(old.get(i), part, f"{key}[{i}]", device, done) for i, part in enumerate(parts)]
+            if kind == "tuple":
+                item = tuple(values)
+            else:
+                item.clear()
+                item.extend(values)
+        case "generator", state:
+            item.bit_generator.state = restore(None, state, key, device, {})
+        case "object", state:
+            require(hasattr(item, "load_state_dict"), f"cannot restore {key}: make it before `open_run`")
+            with refusing(f"the saved {key} does not fit", RuntimeError, ValueError):
+                item.load_state_dict(restore(None, state, key, device, {}))
+    done[key] = item
+    return item
 
 
 # ---- The run ----
 
 
-class Paused(Exception):
-    """The run stopped before its end. Starting it again goes on with it."""
+def settings(args: Args) -> dict[str, Any]:
+    return pydantic.TypeAdapter(Args).dump_python(
+        args, mode="json", exclude={"config", "evaluate", "resume", "dry_run"}
+    )
+
+
+def short_hash(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def source_hash() -> str:
+    """Of this script and the user's own modules that are loaded, without comments, docstrings and layout."""
+    libraries = [each for each in sys.path if each.endswith("-packages") or any(Path(each).glob("*.dist-info"))]
+    installed = tuple(os.path.join(os.path.abspath(each), "") for each in [*libraries, os.path.dirname(os.__file__)])
+    files = {name: str(getattr(module, "__dict__", {}).get("__file__")) for name, module in sys.modules.copy().items()}
+    own = {file for name, file in files.items() if not files.get(name.partition(".")[0], file).startswith(installed)}
+    own = {file for file in own if file.endswith(".py") and not file.startswith(installed) and os.path.isfile(file)}
+    codes = [ast.unparse(ast.parse(each)) for each in {SOURCE, *(Path(file).read_bytes() for file in own - {__file__})}]
+    return short_hash(sorted(re.sub(r'(?ms)^ *""".*?"""$\n?|^\n', "", code) for code in codes))
+
+
+def state_file(folder: Path) -> Path | None:
+    return next((folder / name for name in ("checkpoint.pt", "final.pt") if (folder / name).exists()), None)
+
+
+def find_run(args: Args) -> tuple[Path, dict[str, Any]]:
+    """The run's folder and its origin. The same command finds an unfinished run again, but never a finished one."""
+    now = settings(args)
+    hashed = {name: value for name, value in now.items() if name not in UNHASHED}
+    origin: dict[str, Any] = {"source": source_hash(), "start": "", "parent": None, "settings": hashed}
+    if args.resume:
+        parent = Path(args.resume)
+        saved = load(state_file(parent) or parent / "checkpoint.pt", checkpoint=True)
+        before, then = load_json(parent / "origin.json"), settings(stored_args(saved["settings"]))
+        changed = {name for name in [*hashed, "seed", "init_from"] if then[name] != now[name]}
+        fixed = [name for name in changed - ADJUSTABLE if not name.startswith(("total_timesteps", "eval_", "stop_at_"))]
+        require(not fixed, f"--resume cannot change {as_flags(fixed)}; --init-from starts a new run from a model")
+        unfinished = not (parent / "result.json").exists()
+        if unfinished and not changed and before["source"] == origin["source"]:
+            return parent, before
+        left = saved["steps"] < args.total_timesteps or (unfinished and "total_timesteps" not in changed)
+        require(left, f"{parent} is at step {saved['steps']}: raise --total-timesteps, or --evaluate its model.pt")
+        origin |= {"start": f"{before['hash']} at step {saved['steps']}", "parent": str(parent)}
+    elif args.init_from:
+        with open(args.init_from, "rb") as file:
+            origin["start"] = hashlib.file_digest(file, "sha256").hexdigest()[:10]
+    origin["hash"] = short_hash(origin["source"], origin["start"], hashed)
+    env, label = (re.sub(r"[^A-Za-z0-9_.-]", "-", text)[:80].lstrip(".-") for text in (args.env_id, args.exp_name))
+    name = f"{env}__{label}__{args.seed}__{origin['hash']}"
+    folders = (Path(args.log_dir, name if count == 1 else f"{name}.{count}") for count in itertools.count(1))
+    return next(folder for folder in folders if not os.path.exists(folder / "result.json")), origin
 
 
 @dataclass
@@ -945,137 +1100,85 @@ class Progress:
     returns: np.ndarray  # of the episodes under way
     lengths: np.ndarray
     recent_returns: deque[float] = field(default_factory=lambda: deque(maxlen=100))
+    losses: dict[str, Any] = field(default_factory=dict)  # logged every --log-every steps
     step: int = 0
-    last_step: int = 0
+    last_step: int = 0  # where the loop's last turn began
     logged_step: int = 0
     evaluated_step: int = 0
     best_return: float = -math.inf
+    trained: bool = False  # whether a weight has moved
     stop_reason: str = ""
     seconds: float = 0.0
-    metrics_bytes: int = 0  # the first release saved this, and not the rows
-    losses: dict[str, Any] = field(default_factory=dict)  # the latest, until they are logged
-    metrics_rows: int = 0
 
 
 class Run(Progress):
     """Counts steps, and between them logs, evaluates and saves."""
 
-    def __init__(self, args: Args, checkpointed: dict[str, Any], folder: Path, stack: ExitStack) -> None:
+    def __init__(self, args: Args, checkpointed: dict[str, Any], folder: Path, callback: Callback | None) -> None:
+        """Go on from the folder's checkpoint, or else from that of --resume."""
         super().__init__(np.zeros(args.num_envs), np.zeros(args.num_envs, np.int64))
         self.args, self.checkpointed, self.agent, self.folder = args, checkpointed, checkpointed["agent"], folder
-        self._first, self._settings, self._recorded = dict[str, Any](), copy.deepcopy(vars(args)), False
-        self._warn = cache(say)  # each warning once
-        self._outline = _outline(snapshot(checkpointed, first=self._first.setdefault))
-        existed, self.finished = folder.is_dir(), False
-        if existed:
-            _lock(folder, stack)
-        if (folder / "result.json").exists():
-            with suppress(BadInput) if _state_file(folder) else ExitStack():  # With the state, it can be made again.
-                self.finished = bool(_read_json(folder / "result.json"))
-        if self.finished:
-            say("This run has already finished.")
-            return
-        parent = Path(args.resume) if args.resume and not _state_file(folder) else folder
-        generators = self._restore(state) if (state := _state_file(parent)) else _generators(args)
-        with refusing(f"cannot make a folder in --log-dir {args.log_dir}"):
-            folder.mkdir(parents=True, exist_ok=True)
-        if not existed:
-            _lock(folder, stack)
-        if not (folder / "origin.json").exists():
-            write_text(folder / "origin.json", json.dumps(_origin(args) | {"id": uuid.uuid4().hex}, indent=2) + "\n")
-        for name, text in (_sources(args) | {"config.json": json.dumps(settings(args), indent=2) + "\n"}).items():
-            write_text(folder / name, text)
-        if parent != folder and self.best_return > -math.inf and (parent / "best.pt").exists():
-            shutil.copy(parent / "best.pt", folder)
-        self.first_step, self.opened = self.step, time.monotonic()
-        self.origin, self.saved_at = self.opened - self.seconds, self.opened
-        self._open_logs(parent / "metrics.csv", stack)
-        _set_generators(args, generators)
+        self.callback, self.settings, self.first_args = callback, settings(args), copy.deepcopy(vars(args))
+        self.goals = {"stop_at_return": "return_mean"}  # a flag, and the score that ends the run by reaching it
+        self.recorded, self.warn_once = False, cache(say)
+        self.device = str(next(self.agent.parameters()).device)
+        self.saved = {"curves": "", "generators": get_generators(self.device)}
+        if state := state_file(folder) or (args.resume and state_file(Path(args.resume))):
+            saved = load(state, checkpoint=True)
+            lacking = checkpointed.keys() - saved["state"][1].keys()
+            require(not lacking, f"{state} does not fit this script: it lacks {', '.join(sorted(lacking))}")
+            restore(checkpointed, saved["state"], "checkpointed", self.device, {})
+            self.saved = restore(None, saved["run"], "run", self.device, {})
+            vars(self).update(self.saved["progress"], **({} if state.parent == folder else {"stop_reason": ""}))
+            vars(args).update(self.saved["edited_args"])
+        self.first_step, self.first_weights = self.step, [each.detach().clone() for each in self.agent.parameters()]
+        self.opened = self.saved_at = time.time()
+        self.began = self.opened - self.seconds
 
-    def _restore(self, path: Path) -> dict[str, Any]:
-        with refusing(f"{path} is damaged; move it away to start afresh"):
-            saved = read_file(path, mmap=False)
-            state, progress = saved.pop("state"), saved["progress"]
-        changed = {name for name, value in _learned(self.args).items() if saved["settings"].get(name, value) != value}
-        replay = any(hasattr(item, "nbytes") and hasattr(item, "sample") for item in self.checkpointed.values())
-        fixed = changed & {"num_envs", *["n_step", "reward_scale", "clip_rewards", "terminal_on_life_loss"] * replay}
-        fixed |= {"seed"} if saved["settings"]["seed"] != self.args.seed else set()
-        require(not fixed, f"--resume cannot change {min(fixed, default='')}; --init-from starts afresh from a model")
-        before, now = saved.get("outline", self._outline), self._outline
-        misfits = (self.checkpointed.keys() - state.keys()) or (before.keys() ^ now.keys())
-        require(not misfits, f"{path} does not fit: it and this script differ in {min(misfits, default='')}")
-        if path.parent != self.folder:
-            progress |= {"stop_reason": ""} | ({"best_return": -math.inf} if changed & {"env_id", "env_kwargs"} else {})
-            rates = any(isinstance(getattr(self.args, name), float) for name in changed)
-            if rates and "outline" not in saved:  # as in the first release
-                before = now | {key: None for key in now if re.search(r"'(rate|lr|eps|weight_decay|alpha)'\]$", key)}
-            # A number that now starts from another value, such as a learning rate, has had its setting changed.
-            loaded = ("['agent']", "['target']") if self.args.init_from else ()  # These started from a file.
-            changes = {key: value for key, value in now.items() if value != before[key] and not key.startswith(loaded)}
-            state = pytree.tree_map_with_path(lambda at, leaf: changes.get(pytree.keystr(at), leaf), state)
-            if changes:
-                say(f"From their new first values: {', '.join(changes)}")
-        restore(self.checkpointed, state, device=pick_device(self.args))
-        restore(self, progress)
-        return saved
-
-    def _open_logs(self, curves: Path, stack: ExitStack) -> None:
-        """Cut the curves back to the checkpoint. TensorBoard's readers disagree about purging, so its file is new."""
-        args, folder = self.args, self.folder
-        text = curves.read_text("utf-8-sig", "replace") if self.step and curves.exists() else ""
-        lines = re.findall(r"(?m)^\d+,[\d.]+,.+,-?\d[-+.\deE]*\n", text)  # whole rows
-        lines = [line for line in lines if int(line.partition(",")[0]) <= self.step][: self.metrics_rows or None]
-        if len(lines) < self.metrics_rows or (not self.metrics_rows and len(text.encode()) < self.metrics_bytes):
-            say(f"warning: {curves} has lost rows, so the curves will have a gap")
-        for stale in [*folder.glob("events.out.tfevents.*"), *folder.glob(".draft-*")]:
+    def open_logs(self, stack: ExitStack) -> None:
+        """Write the curves anew as the checkpoint has them, since a killed run logged more."""
+        args, folder, self.rows = self.args, self.folder, 0
+        for stale in folder.glob("events.out.tfevents.*"):
             stale.unlink()
-        write_text(folder / "metrics.csv", "".join(["step,seconds,tag,value\n", *lines]))
-        self.metrics = stack.enter_context((folder / "metrics.csv").open("a", 1, "utf-8", newline=""))
-        self.metrics_rows, self.metrics_bytes = len(lines), 0
-        self.board = stack.enter_context(SummaryWriter(str(folder.absolute()), flush_secs=10))
-        for step, seconds, tag, value in csv.reader(lines):
-            self.board.add_scalar(tag, float(value), int(step), time.time() - self.seconds + float(seconds))
+        self.board = stack.enter_context(SummaryWriter(str(folder), flush_secs=10))
+        metrics = stack.enter_context((folder / "metrics.csv").open("w", 1, "utf-8", newline=""))
+        self.table = csv.writer(metrics, lineterminator="\n")
+        self.table.writerow(["step", "seconds", "tag", "value"])
         if args.track:
             options: Any = {"project": args.wandb_project_name or os.environ.get("WANDB_PROJECT", "onefile-rl")}
-            options |= {"entity": args.wandb_entity, "name": folder.name, "config": settings(args), "resume": "allow"}
-            run_id = _read_json(folder / "origin.json")["id"]
+            options |= {"entity": args.wandb_entity, "name": folder.name, "config": self.settings, "resume": "allow"}
+            run_id = load_json(folder / "origin.json")["id"]
             self.tracker = importlib.import_module("wandb").init(id=run_id, dir=folder, **options)
             self.tracker.define_metric("*", step_metric="global_step")
             stack.push(lambda kind, *_: self.tracker.finish(exit_code=int(kind not in (None, Paused))))
+            self.sent = stack.enter_context((folder / ".sent").open("ab", 0))  # a byte a row, so that none goes twice
+        for row in csv.DictReader(io.StringIO(self.saved["curves"])):
+            self.write_row(int(row["step"]), float(row["seconds"]), row["tag"], float(row["value"]))
         pause = 0.5 if sys.stderr.isatty() else 60
         bar = tqdm(total=args.total_timesteps, initial=self.step, unit="step", mininterval=pause, maxinterval=2 * pause)
         self.bar = stack.enter_context(bar)
 
     def going(self) -> bool:
-        """Do what is due, and say whether to take another step."""
-        args, self._recorded = self.args, False
-        if self.finished:
-            return False
+        """Log, evaluate, save or pause if that is due, and say whether to take another step."""
+        args, self.recorded = self.args, False
         if self.step // args.log_every > self.logged_step // args.log_every:
             self.log_losses()
         if args.eval_every and self.step // args.eval_every > self.evaluated_step // args.eval_every:
-            scores = self.evaluate(args.eval_seed + 1_000_000)
-            self.evaluated_step = self.step
-            self.save_model("model.pt")
-            if scores["return_mean"] > self.best_return:
-                self.best_return = scores["return_mean"]
-                self.save_model("best.pt")
-            for goal, key in (("stop_at_return", "return_mean"), ("stop_at_success", "success_rate")):
-                if getattr(args, goal, None) is not None and scores.get(key, -math.inf) >= getattr(args, goal):
-                    self.stop_reason = goal
+            self.evaluate_periodically()
         if self.stop_reason or self.step >= args.total_timesteps:
             return False
-        now = time.monotonic()
-        if STOP or (args.max_minutes and now - self.opened > 60 * args.max_minutes and self.step > self.first_step):
+        overdue = args.max_minutes and time.time() - self.opened > 60 * args.max_minutes and self.step > self.first_step
+        if STOP.is_set() or overdue:
             self.save_checkpoint()
             raise Paused(f" at step {self.step}")
-        if now - self.saved_at > 60 * args.checkpoint_minutes:
+        if time.time() - self.saved_at > 60 * args.checkpoint_minutes:
             self.save_checkpoint()
         return True
 
     def record(self, step: Step) -> None:
-        if not self._recorded:
-            self.last_step, self._recorded = self.step, True
+        """Count a step of every environment, and log the episodes that it ends."""
+        if not self.recorded:
+            self.last_step, self.recorded = self.step, True
         before, counts = self.step, [info.get("simulator_steps", 1) for info in step.next_info]
         self.returns += step.reward
         self.lengths += counts
@@ -1084,7 +1187,7 @@ class Run(Progress):
             self.recent_returns.append(float(step.next_info[index].get("own_return", self.returns[index])))
             self.log("charts/episodic_return", self.recent_returns[-1])
             self.log("charts/episodic_length", self.lengths[index])
-            self.bar.set_postfix_str(f"return {np.mean(list(self.recent_returns)[-10:]):.1f}", refresh=False)
+            self.bar.set_postfix_str(f"return {statistics.fmean(list(self.recent_returns)[-10:]):.4g}", refresh=False)
             self.returns[index], self.lengths[index] = 0, 0
         self.step = before + sum(counts)
         self.bar.update(min(self.step, self.args.total_timesteps) - self.bar.n)
@@ -1095,659 +1198,322 @@ class Run(Progress):
 
     def log(self, tag: str, value: Any) -> None:
         value = float(value.item() if isinstance(value, Tensor) else value)
-        if not (math.isfinite(value) or tag.endswith("loss")):
-            self._warn(f"warning: {tag} is NaN or infinite; such points are left out")
-        elif not self.finished:
-            row = self.step, f"{time.monotonic() - self.origin:.2f}", tag, f"{finite(value, tag):.9g}"
-            csv.writer(self.metrics, lineterminator="\n").writerow(row)
-            self.metrics_rows += 1
-            self.board.add_scalar(tag, value, self.step)
-            if self.args.track:
-                self.tracker.log({tag: value, "global_step": self.step})
+        if math.isfinite(finite(value, tag) if tag.endswith("loss") else value):
+            self.write_row(self.step, time.time() - self.began, tag, value)
+        else:
+            self.warn_once(f"warning: {tag} is NaN or infinite; such points are left out")
+
+    def write_row(self, step: int, seconds: float, tag: str, value: float) -> None:
+        self.table.writerow([step, f"{seconds:.2f}", tag, f"{value:.9g}"])
+        self.board.add_scalar(tag, value, step, self.began + seconds)
+        if self.args.track and self.rows >= self.sent.tell():
+            self.tracker.log({tag: value, "global_step": step}, step=self.rows, commit=True)
+            self.sent.write(b".")
+        self.rows += 1
 
     def log_losses(self) -> None:
         for name, value in self.losses.items():
             self.log(name if "/" in name else f"losses/{name}", value)
-        self.log("charts/SPS", self.step / (time.monotonic() - self.origin))
+        self.log("charts/SPS", self.step / max(time.time() - self.began, 1e-3))
         self.logged_step, self.losses = self.step, {}
-        self._weights()
 
     def evaluate(self, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
-        try:
-            scores = evaluate(self.args, self.agent, first_seed, videos)
-        except Exception:
-            self.save_checkpoint()  # Whatever stopped the evaluation, the training is whole.
-            if STOP:
-                raise Paused(f" at step {self.step}") from None
-            raise
+        scores = evaluate(self.args, self.agent, first_seed, videos)
         for key in ("return_mean", "success_rate", "final_success_rate"):
             if key in scores and self.evaluated_step < self.step:
                 self.log(f"eval/{key.removesuffix('_mean')}", scores[key])
+        self.evaluated_step = self.step
         return scores
 
-    def _weights(self) -> dict[str, Tensor]:
+    def evaluate_periodically(self) -> None:
+        try:
+            scores = self.evaluate(self.args.eval_seed + 1_000_000)
+        except Exception:
+            self.save_checkpoint()  # Whatever stopped the evaluation, the training is whole.
+            raise
+        self.save_model("model.pt")
+        if scores["return_mean"] > self.best_return:
+            self.best_return = scores["return_mean"]
+            self.save_model("best.pt")
+        for flag, key in self.goals.items():
+            if getattr(self.args, flag) is not None and scores.get(key, -math.inf) >= getattr(self.args, flag):
+                self.stop_reason = flag
+        if self.callback and self.callback(self.step, scores):
+            self.stop_reason = "callback"
+
+    def save_model(self, name: str, **more: Any) -> None:
         weights = {key: value.cpu() for key, value in self.agent.state_dict().items()}
         for key, value in weights.items():
             finite(value.float().numpy(), key)
-        return weights
+        self.trained |= not all(map(torch.equal, self.first_weights, self.agent.parameters()))
+        model = {"format": 1, "algorithm": ALGORITHM, "settings": self.settings, "steps": self.step}
+        model |= {"trained": self.trained, "spaces": self.agent.spaces, "weights": weights}
+        save(model | more, self.folder / name)
 
-    def save_model(self, name: str, **more: Any) -> None:
-        if self.finished:  # Nothing was restored, so the agent is untrained.
-            return
-        saved = {"format": FORMAT, "algorithm": ALGORITHM, "settings": settings(self.args), "steps": self.step}
-        with atomic(self.folder / name) as draft, draft.open("wb") as file:
-            torch.save({**saved, "spaces": self.agent.spaces, "weights": self._weights(), **more}, file)
-
-    def save_checkpoint(self, limit: float = math.inf) -> bool:
-        """Save the model, and the whole state unless that has `limit` bytes or more."""
-        os.fsync(self.metrics.fileno())
+    def save_checkpoint(self) -> None:
         self.save_model("model.pt")
-        for name in (name for name, value in vars(self.args).items() if self._settings.get(name) != value):
-            self._warn(f"warning: args.{name} has changed, and resuming would undo that; keep it in `checkpointed`")
-        self.seconds = time.monotonic() - self.origin
-        state = snapshot(self.checkpointed, first=lambda key, _: self._first.get(key))
-        fits = sum(getattr(leaf, "nbytes", 0) for leaf in pytree.tree_leaves(state)) < limit
-        if fits:
-            progress = snapshot({name: getattr(self, name) for name in Progress.__annotations__})
-            more = {"state": state, "progress": progress, "outline": self._outline, **_generators(self.args)}
-            self.save_model("checkpoint.pt", **more)
-        self.saved_at = time.monotonic()
-        return fits
+        self.seconds = time.time() - self.began
+        run = {
+            "progress": {each.name: getattr(self, each.name) for each in fields(Progress)},
+            "edited_args": {name: now for name, now in vars(self.args).items() if now != self.first_args.get(name)},
+            "generators": get_generators(self.device),
+            "curves": (self.folder / "metrics.csv").read_text("utf-8"),
+        }
+        state = snapshot(self.checkpointed, "checkpointed", {})
+        self.save_model("checkpoint.pt", format=2, state=state, run=snapshot(run, "run", {}))
+        self.saved_at = time.time()
 
     def finish(self) -> dict[str, Any]:
-        if not self.finished:
-            kept = self.save_checkpoint(math.inf if self.args.keep_checkpoint else 100e6)
-            if self.logged_step < self.step:
-                self.log_losses()
-            scores = self.evaluate(self.args.eval_seed, self.folder / "videos")
-            self.board.flush()
-            if kept:
-                (self.folder / "checkpoint.pt").replace(self.folder / "final.pt")
-            seconds, reason = time.monotonic() - self.origin, self.stop_reason or "total_timesteps"
-            text = json.dumps(result(self.args, self.step, seconds, reason, scores), indent=2)
-            write_text(self.folder / "result.json", text + "\n")
-        elif self.args.capture_video:
-            self.agent.load_state_dict(read_model(self.folder / "model.pt")["weights"])
-            evaluate(self.args, self.agent, self.args.eval_seed, self.folder / "videos")
-        (self.folder / "checkpoint.pt").unlink(missing_ok=True)
-        return _read_json(self.folder / "result.json")
+        """Save, evaluate, and last write result.json, which marks the run as finished."""
+        self.save_checkpoint()
+        if "envs" in self.checkpointed:  # Some simulators allow only one instance.
+            self.checkpointed["envs"].close()
+        if self.logged_step < self.step:
+            self.log_losses()
+        scores = self.evaluate(self.args.eval_seed, self.folder / "videos")
+        if not self.trained:
+            say("warning: no weight has changed, so this is the score of the agent as it began; train for longer")
+        final = (self.folder / "checkpoint.pt").replace(self.folder / "final.pt")
+        seconds, reason = time.time() - self.began, self.stop_reason or "total_timesteps"
+        outcome = result(self.args, self.step, seconds, reason, self.trained) | scores
+        save(outcome, self.folder / "result.json")
+        if not self.args.keep_checkpoint:
+            final.unlink()
+        return outcome | {"folder": str(self.folder)}
+
+
+def request_pause(*_: Any) -> None:
+    STOP.set()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with suppress(OSError):  # The terminal may be gone.
+        os.write(2, b"\nPausing with a checkpoint. Ctrl-C stops at once.\n")
 
 
 @contextmanager
-def open_run(args: Args, checkpointed: dict[str, Any]) -> Iterator[Run]:
-    """Find the run's folder, go on from its checkpoint if it has one, and turn signals into a request to pause."""
-    origin, needs, asked = _origin(args), _needs(args, checkpointed["agent"]), list[float]()
-    env, label = (re.sub(r"[^A-Za-z0-9_.-]", "-", text)[:80].lstrip(".-") for text in (args.env_id, args.exp_name))
-    folder = Path(args.log_dir).expanduser() / f"{env}__{label}__{args.seed}__{_hash(origin, args)}"
-    folder = Path(args.resume) if args.resume and "id" in origin else folder  # Only an existing run has an id.
-    memory = sum(getattr(item, "nbytes", 0) for item in checkpointed.values())
+def open_run(args: Args, checkpointed: dict[str, Any], callback: Callback | None = None) -> Iterator[Run]:
+    """Restore the run, only then make its folder, and turn signals into a request to pause."""
+    (folder, origin), parts = find_run(args), dict[int, Any]()
+    snapshot(checkpointed, "checkpointed", parts)  # What cannot be saved is refused now.
+    memory = sum(item.nbytes for _, item in parts.values() if isinstance(item, np.ndarray))
+    room = psutil.virtual_memory().total  # Arrays take their memory as they fill, which would fail hours into a run.
+    require(memory < room, f"--buffer-size needs {memory / 1e9:.1f} GB of memory, and there are {room / 1e9:.1f}")
+    plan = {"folder": str(folder), "threads": args.threads, "replay_bytes": memory}
+    plan["parameters"] = sum(map(torch.numel, checkpointed["agent"].parameters()))
     if args.dry_run:
-        print(json.dumps({"folder": str(folder), **needs, "replay_bytes": memory, **origin}))
+        print(json.dumps(plan | origin))
         raise SystemExit(0)
-    for twin in [] if args.resume or folder.exists() else _twins(args):
-        if (twin / "checkpoint.pt").exists():
-            command = shlex.join(["python", __file__, "--resume", str(twin)])
-            say(f"Starting afresh, though a run with these settings is paused. To go on from that one: {command}")
-
-    def pause(number: int, _: Any) -> None:
-        if asked and (number == signal.SIGINT or time.monotonic() > asked[0] + 2):  # Slurm sends SIGTERM twice.
-            raise KeyboardInterrupt(" without saving")
-        STOP.append(number)
-        asked.append(time.monotonic())
-        with suppress(OSError):  # The terminal may be gone.
-            os.write(2, b"\nPausing with a checkpoint. Ctrl-C again stops at once.\n")
-
-    with _tuned(args, checkpointed["agent"]), ExitStack() as stack:
-        where = f"{pick_device(args)}, {getattr(args, 'precision', 'fp32')}, {needs['threads']} threads"
-        say(f"{where}, {needs['parameters']:,} parameters, {memory / 1e9:.2f} GB of replay: {folder}")
+    say(f"{args.device}, {args.threads} threads, {memory / 1e9:.2f} GB of replay: {folder}")
+    with torch_settings(args), ExitStack() as stack:
         stack.callback(STOP.clear)
-        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
             if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # unless under nohup
-                stack.callback(signal.signal, number, signal.signal(number, pause))
-        yield Run(args, checkpointed, folder, stack)
-
-
-def _lock(folder: Path, stack: ExitStack) -> None:
-    try:  # A marker file in place of a true lock would outlive a killed run.
-        stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0, fallback_to_soft=False))
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-        say("warning: this file system has no locks, so do not start this run twice at once")
-
-
-def _state_file(folder: Path) -> Path | None:
-    return next((folder / name for name in ("checkpoint.pt", "final.pt") if (folder / name).exists()), None)
-
-
-def _needs(args: Args, agent: Agent) -> dict[str, int]:
-    return {"threads": _threads(args), "parameters": sum(parameter.numel() for parameter in agent.parameters())}
-
-
-# ---- Which run this is ----
-
-
-def digest(args: Args) -> str:
-    return _hash(_origin(args), args)
-
-
-def _hash(origin: dict[str, Any], args: Args) -> str:
-    text = json.dumps([origin["source"], origin["start"], _learned(args)], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:10]
-
-
-def _learned(args: Args) -> dict[str, Any]:
-    skipped = {"seed", "preset", "init_from", *LOCAL}  # Of --init-from, the content counts and not the path.
-    return {name: value for name, value in settings(_settled(args)).items() if name not in skipped}
-
-
-def _origin(args: Args) -> dict[str, Any]:
-    """What decides the result besides the settings: the code, and the weights or the state to start from."""
-    origin: dict[str, Any] = {"source": _code_hash(*_sources(args).values()), "start": "", "parent": None}
-    if args.resume:
-        parent = Path(args.resume)
-        then = _stored(_read_json(parent / "config.json"), trained=True)
-        require(args.init_from == then.init_from, "--resume goes on from the run's own weights, so drop --init-from")
-        before, state = _stored_origin(parent), _state_file(parent)
-        if (before["source"], _learned(then), then.seed) == (origin["source"], _learned(args), args.seed):
-            begun = state or (parent / "result.json").exists() or not before["start"]
-            require(begun, f"{parent} stopped before its first checkpoint: run its first command again")
-            return before
-        require(state, f"{parent} kept no state (see --keep-checkpoint); --init-from starts from its model.pt")
-        steps, unscored = read_model(str(state))["steps"], (parent / "checkpoint.pt").exists()
-        left = steps < args.total_timesteps or (unscored and then.total_timesteps == args.total_timesteps)
-        require(left, f"{parent} is at step {steps}: raise --total-timesteps, or score its model.pt with --evaluate")
-        origin |= {"start": f"{_hash(before, then)} at step {steps}", "parent": str(parent)}
-    elif args.init_from and Path(args.init_from).exists():
-        with open(args.init_from, "rb") as file:
-            origin["start"] = hashlib.file_digest(file, "sha256").hexdigest()[:10]
-    return origin
-
-
-def _stored_origin(folder: Path) -> dict[str, Any]:
-    with refusing(f"cannot tell which code {folder} ran"):
-        if not (folder / "origin.json").exists():  # as the first release left it
-            return {"source": "old " + _code_hash((folder / "script.py").read_text("utf-8-sig")), "start": ""}
-        return {"source": "", "start": ""} | _read_json(folder / "origin.json")
-
-
-@cache
-def _code_hash(*sources: str) -> str:
-    """The same for sources that differ only in comments, docstrings and layout."""
-    code = re.sub(r'(?ms)^ *""".*?"""$', "", "\n".join(ast.unparse(ast.parse(source)) for source in sources))
-    return hashlib.sha256("\n".join(filter(None, code.splitlines())).encode()).hexdigest()[:10]
-
-
-def _sources(args: Args) -> dict[str, str]:
-    """This script, and the user's own modules behind it and its environment, by their paths in a run folder."""
-    module, _, env_name = args.env_id.rpartition(":")
-    entries = [spec.entry_point for spec in gym.registry.values() if env_name in (spec.id, spec.id.rpartition("-v")[0])]
-    wanted = [getattr(entry, "__module__", str(entry).partition(":")[0]) for entry in entries]
-    sources, wanted = {"script.py": SOURCE}, [module, *wanted, *_imports(SOURCE, ())]
-    if "__main__" in wanted and __name__ != "__main__" and hasattr(sys.modules["__main__"], "__file__"):
-        sources["__main__.py"] = inspect.getsource(sys.modules["__main__"])
-    while wanted:
-        parts = wanted.pop().split(".")
-        spec: Any = importlib.util.find_spec(parts[0]) if parts[0] not in ("", "__main__", __name__) else None
-        for top in filter(_is_own, spec.submodule_search_locations or [spec.origin] if spec else []):
-            for name in (Path(*parts).with_suffix(".py"), Path(*parts, "__init__.py")):
-                if (Path(top).parent / name).is_file() and name.as_posix() not in sources:
-                    text = (Path(top).parent / name).read_text("utf-8-sig", "replace")
-                    if loaded := getattr(sys.modules.get(".".join(parts)), "__spec__", None):
-                        text = vars(loaded).setdefault("source", text)  # An edit counts once it is imported again.
-                    sources[name.as_posix()] = text
-                    wanted += _imports(text, name.parent.parts)
-            wanted.append(".".join(parts[:-1]))
-    return dict(sorted(sources.items()))
-
-
-@cache
-def _imports(source: str, package: tuple[str, ...]) -> list[str]:
-    """Every name that `source` imports, and that might be a module."""
-    names = []
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            base = [*package[: len(package) + 1 - node.level if node.level else 0], *filter(None, [node.module])]
-            names += [".".join(base), *(".".join([*base, alias.name]) for alias in node.names)]
-        elif isinstance(node, ast.Call) and re.search(r"(import_module|make|register)$", ast.unparse(node.func)):
-            names += re.findall(r"'(\w[\w.]*)[:']", ast.unparse(node))
-    return names
-
-
-def _is_own(path: Any) -> bool:
-    """Whether this is a file or folder of the user's, outside the standard library and the installed packages."""
-    installed = {"site-packages", "dist-packages"} & set(Path(str(path)).parts)
-    return os.path.exists(str(path)) and not installed and not Path(path).is_relative_to(Path(os.__file__).parent)
-
-
-def _twins(args: Args) -> Iterator[Path]:
-    """The runs in --log-dir that have these settings, whatever their code and precision."""
-    wanted, free = settings(args), {"preset", "precision", *LOCAL} - {"exp_name"}
-    for path in sorted(Path(args.log_dir).expanduser().glob("*/config.json")):
-        with suppress(BadInput):
-            if all(value == wanted.get(name) for name, value in _read_json(path).items() if name not in free):
-                yield path.parent
-
-
-# ---- Saving state ----
-
-
-def snapshot(item: Any, key: str = "checkpointed", first: Callable[[str, Any], Any] = lambda _, item: item) -> Any:
-    """`item` as CPU data that `weights_only` loads. `first` gives what stood at a key when the run was opened.
-
-    What still stands there is restored in place. Anything else must be built anew, which only data can be.
-    """
-    item = item.item() if isinstance(item, np.generic) else item
-    if item is None or type(item) in (bool, int, float, str, bytes, torch.device, torch.dtype):
-        return item
-    stays = first(key, item) is item
-    if isinstance(item, Tensor):
-        return item.detach().cpu() if stays else {"__new__": item.device.type, "values": item.detach().cpu()}
-    if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
-        if not stays:
-            return {"__new__": "array", "values": torch.from_numpy(item.copy())}
-        return [torch.from_numpy(np.ascontiguousarray(block)) if block.any() else None for block in blocks_of(item)]
-    if isinstance(item, dict) and (not hasattr(item, "default_factory") or type(first(key, item)) is type(item)):
-        parts = {snapshot(name, key): value for name, value in item.items() if not isinstance(value, Args)}
-        return {name: snapshot(value, f"{key}[{name!r}]", first) for name, value in parts.items()}
-    if type(item) in (list, tuple, set, deque) or (isinstance(item, tuple) and type(first(key, item)) is type(item)):
-        values = [snapshot(value, f"{key}[{index}]", first) for index, value in enumerate(item)]
-        if isinstance(item, deque):
-            return {"__new__": "deque", "values": values, "maxlen": item.maxlen}
-        return tuple(values) if isinstance(item, tuple) else type(item)(values)
-    problem = f"cannot checkpoint {key}, a {type(item).__name__}"
-    require(stays, f"{problem} that was not there when the run opened: make it before, and change it in place")
-    if hasattr(item, "state_dict") or isinstance(item, np.random.Generator):
-        state = item.state_dict() if hasattr(item, "state_dict") else item.bit_generator.state
-        return snapshot(state, key, lambda _, part: part if isinstance(part, Tensor) else None)
-    plain = hasattr(item, "__dict__") and type(item).__new__ in (object.__new__, SimpleNamespace.__new__)
-    require(plain, f"{problem}: wrap it in an object with `state_dict` and `load_state_dict`")
-    return snapshot(vars(item), f"{key}.__dict__", first)
-
-
-def restore(item: Any, saved: Any, key: str = "checkpointed", device: torch.device | None = None) -> Any:
-    """Undo `snapshot`, in place where the item allows it."""
-    kind = saved.get("__new__") if isinstance(saved, dict) else None
-    if kind == "deque":
-        item, saved = item if isinstance(item, deque) else deque(maxlen=saved["maxlen"]), saved["values"]
-    elif kind:
-        return saved["values"].numpy() if kind == "array" else saved["values"].to("cpu" if kind == "cpu" else device)
-    if not isinstance(saved, dict | list | tuple | set) and not (torch.is_tensor(saved) and torch.is_tensor(item)):
-        return saved
-    misfit = f"the saved {key} does not fit"
-    if hasattr(item, "load_state_dict"):
-        with refusing(misfit) if isinstance(item, nn.Module) else ExitStack():
-            item.load_state_dict(restore(None, saved, key))
-    elif isinstance(item, np.random.Generator):
-        item.bit_generator.state = restore(None, saved, key)
-    elif isinstance(saved, Tensor):
-        require(item.shape == saved.shape, f"{misfit}: its shape is {tuple(saved.shape)}")
-        item.detach().copy_(saved)
-    elif isinstance(item, np.ndarray) and isinstance(saved, list):
-        for block in blocks_of(item):  # Each block is freed as it is copied, so a replay is never held twice.
-            require(saved and (saved[0] is None or saved[0].numel() == block.size), f"{misfit}: it has another size")
-            if (values := saved.pop(0)) is not None or block.any():
-                block[...] = 0 if values is None else values.numpy().reshape(block.shape)
-    elif isinstance(saved, dict):
-        item = item if isinstance(item, dict) or hasattr(item, "__dict__") else {}
-        parts = item if isinstance(item, dict) else vars(item)
-        values = {name: restore(parts.get(name), each, f"{key}[{name!r}]", device) for name, each in saved.items()}
-        if parts is item:  # A dict may have lost keys, and has an order.
-            values |= {name: value for name, value in item.items() if isinstance(value, Args)}
-            item.clear()
-        parts.update(values)
-    else:
-        old = dict(enumerate(item)) if isinstance(item, list | tuple | deque) else {}
-        values = [restore(old.get(index), each, f"{key}[{index}]", device) for index, each in enumerate(saved)]
-        if isinstance(saved, tuple) or not isinstance(item, list | deque | set):
-            return getattr(item, "_make", type(saved))(values)
-        item.clear()
-        (item.update if isinstance(item, set) else item.extend)(values)
-    return item
-
-
-def _outline(state: dict[str, Any]) -> dict[str, Any]:
-    """Every key of a snapshot, with its value if that is a single number."""
-    outline = {}
-    for path, leaf in pytree.tree_leaves_with_path(state):
-        single = isinstance(leaf, int | float) or (isinstance(leaf, Tensor) and leaf.ndim == 0)
-        outline[pytree.keystr(path)] = copy.deepcopy(leaf) if single and leaf == leaf else None
-    return outline
-
-
-def blocks_of(array: np.ndarray) -> list[np.ndarray]:
-    return np.array_split(array.reshape(-1), 1 + array.nbytes // 2**28) if array.flags.c_contiguous else [array]
-
-
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-def _generators(args: Args) -> dict[str, Any]:
-    device, (kind, words, *rest) = pick_device(args), np.random.get_state()
-    module = torch.get_device_module(device)
-    states = {"torch_rng": torch.get_rng_state(), "python_rng": random.getstate(), "cuda_rng": []}
-    states |= {f"{device.type}_rng": [module.get_rng_state(device)]} if hasattr(module, "get_rng_state") else {}
-    return states | {"numpy_rng": (kind, np.asarray(words).tolist(), *rest)}
-
-
-def _set_generators(args: Args, states: dict[str, Any]) -> None:
-    device = pick_device(args)
-    torch.set_rng_state(states["torch_rng"])
-    random.setstate(states.get("python_rng") or random.getstate())
-    np.random.set_state(states.get("numpy_rng") or np.random.get_state())
-    if saved := states.get(f"{device.type}_rng"):  # The first release saved one for every GPU.
-        torch.get_device_module(device).set_rng_state(saved[(device.index or 0) % len(saved)], device)
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """A draft to write to, which replaces `path` only once it is whole and on disk."""
-    draft = path.absolute().with_name(f".draft-{path.name}")
-    try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic(path) as draft:
-        draft.write_text(text, encoding="utf-8", newline="\n")
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    with refusing(f"cannot read {path} as a JSON object"):
-        return {**json.loads(path.read_bytes())}
+                stack.callback(signal.signal, number, signal.signal(number, request_pause))
+        run = Run(args, checkpointed, folder, callback)
+        with refusing(f"cannot make a folder in --log-dir {args.log_dir}", OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        try:  # A marker file in place of a true lock would outlive a killed run.
+            stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0, fallback_to_soft=False))
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            say("warning: this file system has no locks, so do not start this run twice at once")
+        if not (folder / "origin.json").exists():
+            if args.resume and Path(args.resume, "best.pt").exists():
+                shutil.copy(Path(args.resume, "best.pt"), folder)
+            save(origin | {"id": uuid.uuid4().hex, "created": time.time()}, folder / "origin.json")
+        save(SOURCE, folder / "script.py")
+        save(run.settings, folder / "config.json")
+        run.open_logs(stack)
+        set_generators(run.device, run.saved["generators"])
+        yield run
 
 
 # ---- Set-up and command line ----
 
 
-class BadInput(ValueError):
-    """A setting, file or environment that this script cannot use."""
-
-
-def require(condition: Any, message: str) -> None:
-    if not condition:
-        raise BadInput(message)
-
-
 @contextmanager
-def refusing(context: str) -> Iterator[None]:
-    """Take a library's exception for bad input. One from the user's own modules keeps its traceback."""
-    try:
-        yield
-    except Exception as error:
-        files = set(re.findall(r'File "(.+)", line', traceback.format_exc())) - {__file__}
-        called = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_globals is globals()][2:]
-        inline = any(type(frame.f_locals.get("self", Scored)) not in (Scored, type) for frame in called)  # an env here
-        if isinstance(error, BadInput) or any(map(_is_own, files)) or inline:
-            raise
-        raise BadInput(f"{context} ({type(error).__name__}: {' '.join(str(error).split())[:300]})") from error
-
-
-def finite(values: T, name: str) -> T:
-    if not np.isfinite(cast(Any, values)).all():
-        raise FloatingPointError(f"{name} is NaN or infinite")
-    return values
-
-
-def say(message: str) -> None:
-    with suppress(OSError):  # The terminal may be gone.
-        tqdm.write(message, file=sys.stderr)
-
-
-_say_once = cache(say)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _threads(args: Args) -> int:
-    return args.threads or min(usable_cores(), 8)
-
-
-def pick_device(args: Args) -> torch.device:
-    large = max(getattr(args, "conv_filters", ()), default=0) >= 64  # On a Mac, small networks are quicker on the CPU.
-    best = "cuda" if torch.cuda.is_available() else "mps" if large and torch.backends.mps.is_available() else "cpu"
-    return torch.device(best if args.device == "auto" else args.device)
-
-
-def _settled(args: Args) -> Args:
-    """With `--precision auto` decided. GPUs before compute capability 8 only emulate bfloat16."""
-    if getattr(args, "precision", None) != "auto":
-        return args
-    native = pick_device(args).type == "cuda" and torch.cuda.get_device_capability(pick_device(args))[0] >= 8
-    return validated(vars(args) | {"precision": "bf16" if native else "fp32"})
-
-
-@contextmanager
-def _tuned(args: Args, agent: nn.Module) -> Iterator[None]:
+def torch_settings(args: Args) -> Iterator[None]:
     """Torch's threads and arithmetic as the run wants them, and afterwards as the caller had them."""
     with ExitStack() as stack:
-        matmul: Any = cast(Any, torch.backends.mkldnn).matmul
+        matmul = cast(Any, torch.backends.mkldnn).matmul
         stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(_threads(args))
-        tune_cpu(wide=any(isinstance(layer, nn.Linear) and layer.weight.numel() > 2**15 for layer in agent.modules()))
-        if pick_device(args).type == "cuda":
+        matmul.fp32_precision = "ieee"
+        torch.set_num_threads(args.threads or min(CORES, 8))
+        if args.device.startswith("cuda") and not torch.are_deterministic_algorithms_enabled():
             stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
-            if not torch.are_deterministic_algorithms_enabled():
-                stack.callback(torch.use_deterministic_algorithms, False)
-                torch.use_deterministic_algorithms(True, warn_only=True)
+            stack.callback(torch.use_deterministic_algorithms, False)
+            torch.use_deterministic_algorithms(True, warn_only=True)
         yield
 
 
-def compiled(args: Args, function: Callable[..., T]) -> Callable[..., T]:
-    """With --compile, `function` as one graph. If that fails, it says why and runs as written."""
+def compiled(args: Args, function: Callable[..., Any]) -> Callable[..., Any]:
+    """With --compile, `function` as one graph, if it can be. A value that changes between calls must be a tensor."""
     if not args.compile:
         return function
     # One C++ file without probes or precompiled headers halves the wait, and one thread keeps sums in a fixed order.
-    options = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False, "cpp.vec_isa_ok": True, "cpp.threads": 1}
-    options["fallback_random"] = True  # the compiler's own generator is slow on narrow tensors
-    options = options if pick_device(args).type == "cpu" else {"triton.cudagraphs": args.cuda_graphs}
-    failures, changes = list[Any](), list[str]()  # why a graph did not fit a call; the Python values among those
+    options: Any = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False, "cpp.vec_isa_ok": True}
+    options |= {"cpp.threads": 1, "fallback_random": True}  # the compiler's own generator is slow on narrow tensors
+    options = options if args.device == "cpu" else {"triton.cudagraphs": args.cuda_graphs}
+    graph = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+    current = torch._dynamo.config.patch(trace_autograd_ops=True)(graph)  # so that the gradient is part of the graph
 
-    def backend(graph: Any, inputs: Any) -> Any:
-        changes.extend([each.reason for each in failures if "tensor '" not in each.reason][:1])
-        if len(changes) == 1 and failures:
-            value = re.sub(r"^\S+ |\s+#.*", "", changes[0].splitlines()[0])
-            say(f"warning: `{value}` no longer holds. Make that value a tensor, or its next change ends compiling")
-        failures.clear()
-        require(len(changes) < 2, "a Python value keeps changing")
-        _say_once("compiling: the first time, this can take a minute")
-        with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):  # so that it fails here, if at all
-            return torch._inductor.compile(graph, inputs, options)
+    def cloned(outputs: Any) -> Any:  # A CUDA graph's next replay writes over its outputs.
+        if isinstance(outputs, dict):
+            return {name: cloned(value) for name, value in outputs.items()}
+        return tuple(map(cloned, outputs)) if isinstance(outputs, tuple) else outputs.clone()
 
-    strict: Any = {"nopython": True, "dynamic": False, "isolate_recompiles": True, "guard_fail_fn": failures.append}
-    current = torch._dynamo.config.patch(trace_autograd_ops=True)(torch._dynamo.optimize(backend, **strict)(function))
-
-    def call(*inputs: Any) -> T:
+    def call(*inputs: Any) -> Any:
         nonlocal current
         try:
-            if args.cuda_graphs:  # A graph's next replay writes over its outputs.
+            if args.cuda_graphs:
                 torch.compiler.cudagraph_mark_step_begin()
-                return cast(T, pytree.tree_map_only(Tensor, torch.clone, current(*inputs)))
-            return cast(T, current(*inputs))
-        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
-            if STOP:  # The signal reached the compiler too. The last checkpoint stands.
+            return cloned(current(*inputs)) if args.cuda_graphs else current(*inputs)
+        except Exception as error:
+            if current is function:
+                raise
+            if STOP.is_set():  # The signal reached the compiler too. The last checkpoint stands.
                 raise Paused from None
-            hint = "torch cannot compile from a path with a space; install it elsewhere. " * (" " in torch.__file__)
-            if len(changes) < 2:
-                say(f"running uncompiled: {hint}{type(error).__name__}: {' '.join(str(error).split())[:200]}")
-            current = function
-            return function(*inputs)
+            say(f"running uncompiled: {type(error).__name__}: {' '.join(str(error).split())[:200]}")
+        current = function
+        return function(*inputs)
 
     return call
 
 
-def prepare(args: Args) -> tuple[Args, Agent]:
-    """Check the settings, the device and the environment, seed the generators, and build the agent."""
-    args = validated(vars(args) | {"exp_name": args.exp_name or SCRIPT})
-    require(max(args.seed, args.eval_seed) < 10**9, "--seed and --eval-seed must be below 1e9")
-    advice = "`make install TORCH=cuda` takes a build for GPUs, and TORCH=cu126 one for those before the T4"
-    with refusing(f"cannot use --device {args.device} with torch {torch.__version__}: {advice}"):
-        torch.ones(1, device=pick_device(args)).add(1).cpu()
-    graphs = args.compile and pick_device(args).type == "cuda"
+def prepare(args: Args, env_factory: EnvFactory | None = None) -> tuple[Args, Agent]:
+    """Check the settings, seed the generators, and build the agent. `env_factory` takes the place of --env-id."""
+    args = validated(vars(args) | {"exp_name": args.exp_name or SCRIPT, "threads": args.threads or min(CORES, 8)})
+    for name in ("log_dir", "evaluate", "resume", "init_from"):  # An environment may change the working folder.
+        if getattr(args, name) is not None:
+            setattr(args, name, os.path.abspath(os.path.expanduser(getattr(args, name))))
+    if args.device == "auto":
+        args.device = "cuda" if torch.cuda.is_available() else "cpu"
+    with refusing(f"cannot use --device {args.device} with torch {torch.__version__}", Exception):
+        torch.ones(1, device=args.device).add(1).cpu()
+    graphs = args.compile and args.device.startswith("cuda")
     require(graphs or not args.cuda_graphs, "--cuda-graphs needs --compile and --device cuda")
-    if not args.eval_every and (args.stop_at_return, getattr(args, "stop_at_success", None)) != (None, None):
-        say("warning: --stop-at-* looks at periodic evaluations, and --eval-every is 0")
-    if args.track:
-        with refusing("--track needs `pip install wandb`"):
-            importlib.import_module("wandb")
-    moved, own = args.init_from and not Path(args.init_from).exists(), Path(__file__).name == "script.py"
-    if not args.resume and (moved or own):  # Neither can work out the hash, so find the run by its settings.
-        twins = [twin for twin in _twins(args) if not own or twin.samefile(Path(__file__).parent)]
-        twins = [twin for twin in twins if own or _stored_origin(twin)["source"] == _origin(args)["source"]]
-        twins = [twin for twin in twins if _state_file(twin) or (twin / "result.json").exists()]
-        args = replace(args, resume=str(twins[0])) if len(twins) == 1 else args
-
-    spaces = _try_env(args)
-    with _tuned(args, nn.Module()):
-        _seed(args.seed)
-        agent = Agent(args := _settled(args), **spaces)
-    cast(Any, agent).spaces = spaces
-    start = None if moved and args.resume else args.init_from
-    for path in filter(None, [start, args.resume and _state_file(Path(args.resume))]):
-        saved = read_model(path)
-        fits = saved["spaces"].items() <= spaces.items()
-        require(fits, f"{path} is for {saved['spaces']}, but {args.env_id} has {spaces}")
-        with refusing(f"{path} does not fit these settings"):  # The run itself restores a state: only try that here.
-            (agent if path is start else copy.deepcopy(agent)).load_state_dict(saved["weights"])
-    return args, agent.to(pick_device(args))
-
-
-def _try_env(args: Args) -> dict[str, Any]:
-    """Make, reset and step the environment once, so that one that cannot work is refused before any folder is made."""
-    _seed(args.seed)
-    with closing(_scored(made := make_env(args))) as env:
-        spaces, inner = describe_env(env), cast(Any, env)
-        if env is not made:
-            say("warning: `make_env` does not start from `base_env`, so scores include its wrappers' rewards")
-        advice = "evaluation would not share its statistics; the flat scripts have --normalize-observations"
-        require(not env.has_wrapper_attr("obs_rms"), f"NormalizeObservation cannot be used: {advice}")
-        while not isinstance(inner, Scored):
-            inner = inner.env
-        advice = "`reset(seed=None, options=None)` must give (observation, info), and `step(action)` (observation, "
-        with refusing(f"{args.env_id}: {advice}reward, terminated, truncated, info), the reward being one number"):
-            inner.action_space.seed(0)
-            (first, info), space = inner.reset(seed=0), inner.observation_space
-            second, _, _, _, next_info = inner.step(inner.action_space.sample())
-            dict(info, **next_info)
-        for observation in (first, second):
-            with refusing(mismatch := f"{args.env_id}: observations must fit its observation_space, {space}"):
-                fits = np.size(cast(Any, gym.spaces.flatten(space, observation))) == gym.spaces.flatdim(space)
-                require(fits and (space.shape is None or space.shape == np.shape(observation)), mismatch)
-        frames = np.asarray(env.reset(seed=0)[0]) if hasattr(args, "screen_size") else np.uint8()
-        require(
-            frames.dtype == np.uint8, f"`make_env` must give uint8 frames, not {frames.dtype}: scale in the Encoder"
-        )
-    if args.capture_video:
-        if sys.platform == "linux" and not os.environ.get("DISPLAY"):
-            os.environ.setdefault("MUJOCO_GL", "egl")
+    require(not args.track or importlib.util.find_spec("wandb"), "--track needs `pip install wandb`")
+    if args.capture_video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "egl")
         with suppress(ImportError):  # torch's CUDA builds load it later, and after Mesa's LLVM that is a segfault
             importlib.import_module("triton")
-        advice = "it needs moviepy, and for MuJoCo a GL library: apt install libegl1 libgl1 libgl1-mesa-dri"
-        with refusing(f"cannot film: {advice}"), closing(make_env(args, film=True)) as env:
-            importlib.import_module("moviepy")
-            env.reset(seed=0)
-            _frame(env)
-    return spaces
+    if env_factory:
+        args.env_id = "Factory/" + re.sub(r"\W", "", getattr(env_factory, "__name__", "env"))
+        gym.registry[args.env_id] = gym.envs.registration.EnvSpec(args.env_id, env_factory)
+    path = args.evaluate or (None if args.resume else args.init_from)
+    saved = load(path) if path else {}
+    theirs = vars(stored_args(saved["settings"]) if path and not args.evaluate else args)
+    if taken := {name: theirs[name] for name in sorted(ACTING) if theirs[name] != getattr(args, name)}:
+        say(f"So that the model acts as it did, it brings these settings: {taken}")
+        args = replace(args, **taken)
+
+    seed_all(args.seed)
+    with make_env(args) as env:
+        spaces = describe_env(env)
+        require(env.has_wrapper_attr("own_return"), "`make_env` must start from `base_env`, or from `Scored(env)`")
+        require(not env.has_wrapper_attr("obs_rms"), "evaluation cannot share the statistics of NormalizeObservation")
+    with torch_settings(args):
+        seed_all(args.seed)
+        agent = Agent(args, **spaces)
+    cast(Any, agent).spaces = spaces
+    if path:
+        require(saved["spaces"].items() <= spaces.items(), f"{path} is for {saved['spaces']}, not for {spaces}")
+        with refusing(f"{path} does not fit these settings", RuntimeError):
+            agent.load_state_dict(saved["weights"])
+    if args.compile and not (args.evaluate or args.dry_run):
+        say("compiling: the first time, this can take a minute")
+        torch.compiler.reset()  # Earlier runs in this process would count toward its limit of recompilations.
+    return args, agent.to(args.device)
+
+
+def as_flags(names: Iterable[str]) -> str:
+    return ", ".join(f"--{name.replace('_', '-')}" for name in sorted(names))
 
 
 def validated(values: dict[str, Any]) -> Args:
-    adapter = pydantic.TypeAdapter(pydantic.with_config(extra="forbid", allow_inf_nan=False)(Args))
     try:
+        adapter = pydantic.TypeAdapter(pydantic.with_config(extra="forbid", allow_inf_nan=False)(Args))
         args = adapter.validate_python(values)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        name, problem = str(first["loc"][0]), f"{first['msg'].lower()}, not {first['input']!r}"
-        known = name in Args.__dataclass_fields__
-        raise BadInput(f"--{name.replace('_', '-')}: {problem}" if known else f"unknown setting {name!r}") from None
+        raise BadInput(f"{as_flags([str(first['loc'][0])])}: {first['msg'].lower()}, not {first['input']!r}") from None
     for name, value in values.items():
         require(isinstance(getattr(args, name), bool) or not isinstance(value, bool), f"{name} cannot be {value}")
     return args
 
 
-def settings(args: Args) -> dict[str, Any]:
-    commands = {"config", "evaluate", "resume", "dry_run"}
-    return pydantic.TypeAdapter(Args).dump_python(args, mode="json", exclude=commands)
-
-
-def _stored(values: dict[str, Any], trained: bool = False) -> Args:
-    """Settings from a file. What they lack comes from their preset, or is as it was before that setting existed."""
+def stored_args(values: dict[str, Any]) -> Args:
+    """Settings from a file. One written by hand may be partial, and its preset gives the rest."""
     values = {name.replace("-", "_"): value for name, value in values.items()}
-    if values.keys() >= {"exp_name", "log_dir", "log_every", "eval_seed"}:  # written by a run, not by hand
-        values = {each.name: each.metadata["before"] for each in fields(Args) if "before" in each.metadata} | values
-    if trained and values.get("precision") == "auto":  # The first release did not store what that meant.
-        values["precision"] = "fp32"
-    return validated(vars(PRESETS.get(str(values.get("preset")), PRESETS["reference"])) | values)
+    if not values.keys() >= {"exp_name", "log_dir", "log_every", "eval_seed"}:
+        return validated(vars(PRESETS.get(str(values.get("preset")), PRESETS["reference"])) | values)
+    # A run wrote it. A flag that it lacks came later, and its default, or its "before", is how things were then.
+    before = {each.name: each.metadata["before"] for each in fields(Args) if "before" in each.metadata}
+    return validated(before | {name: value for name, value in values.items() if name not in LOCAL})
+
+
+def flag_reader(flag: PrimitiveTypeInfo) -> PrimitiveConstructorSpec | None:
+    """Counts may be written as 1e6, and dicts as JSON."""
+    if flag.type not in (int, dict[str, Any]):
+        return None
+    return PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="INT" if flag.type is int else "JSON",
+        instance_from_str=lambda words: (float if flag.type is int else json.loads)(words[0]),
+        is_instance=lambda value: isinstance(value, int | dict),
+        str_from_instance=lambda value: [json.dumps(value)],
+    )
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     """Defaults come from one of --preset, --config, --evaluate and --resume, and the other flags override them."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
+    parser.add_argument("--env-id", "--env_id")
     sources = parser.add_mutually_exclusive_group()
-    for flag in ("--preset", "--config", "--evaluate", "--resume"):
-        sources.add_argument(flag, choices=PRESETS if flag == "--preset" else None)
-    source, _ = parser.parse_known_args(argv)
-    defaults = PRESETS[source.preset or "reference"]
-    if source.evaluate is not None:
-        values = vars(_stored(read_model(source.evaluate)["settings"], trained=True))
-        defaults = validated({name: value for name, value in values.items() if name not in LOCAL} | {"threads": 1})
-    if source.config is not None:
-        defaults = _stored(_read_json(Path(source.config)))
-        if Path(source.config).resolve().with_name("script.py") == Path(__file__).resolve():  # a run's own script
-            defaults = replace(defaults, log_dir=str(Path(__file__).resolve().parent.parent))
-    if source.resume is not None:
-        defaults = _stored(_read_json(Path(source.resume, "config.json")), trained=True)
-        defaults = replace(defaults, log_dir=str(Path(source.resume).resolve().parent), max_minutes=None)
-
-    def reader(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.PrimitiveConstructorSpec | None:
-        spec = tyro.constructors.PrimitiveConstructorSpec
-        if info.type is int:  # as a float, so that 1e6 is taken
-            return spec(1, "INT", lambda words: float(words[0]), lambda x: isinstance(x, int), lambda x: [str(x)])
-        if info.type == dict[str, Any]:
-            return spec(1, "JSON", lambda words: json.loads(words[0]), lambda _: True, lambda x: [json.dumps(x)])
-        return None
-
-    registry = tyro.constructors.ConstructorRegistry()
-    registry.primitive_rule(reader)
+    sources.add_argument("--preset", choices=PRESETS)
+    for flag in ("--config", "--evaluate", "--resume"):
+        sources.add_argument(flag, type=lambda text: Path(text).expanduser().absolute())
+    typed, _ = parser.parse_known_args(argv)
+    file = typed.config or typed.evaluate or (typed.resume and typed.resume / "config.json")
+    defaults = PRESETS[typed.preset or "reference"]
+    if file:
+        defaults = stored_args(load(file)["settings"] if typed.evaluate else load_json(file))
+        if typed.resume or file.resolve().with_name("script.py") == Path(__file__).resolve():
+            defaults.log_dir = str(file.resolve().parent.parent)
+    registry = ConstructorRegistry()
+    registry.primitive_rule(flag_reader)
     args = validated(vars(tyro.cli(Args, args=argv, default=defaults, registry=registry)))
-    if ":" in args.env_id and args.env_id == defaults.env_id:
-        say(f"The stored settings import the module {args.env_id.partition(':')[0]}, which runs its code.")
+
+    module = args.env_id.rpartition(":")[0].partition(".")[0]
+    if module and file and not typed.env_id:  # The file may be a stranger's, and so may a module that came with it.
+        nearby = importlib.machinery.PathFinder.find_spec(module, [os.getcwd(), str(file.parent)])
+        require(not nearby, f"{file} would run the module {module}; to allow that, add --env-id {args.env_id}")
+    elif module:
+        sys.path.append(os.getcwd())
+
+    idle = {name for name, does_nothing in idle_flags(args).items() if does_nothing}
+    idle |= {name for name in vars(args) if name.startswith("stop_at_") and not args.eval_every}
+    idle |= {"seed", "total_timesteps", "num_envs", "eval_every", "init_from", *ADJUSTABLE} if args.evaluate else set()
+    if changed := {name for name in idle if getattr(args, name) != getattr(defaults, name)}:
+        hint = "; --eval-seed picks the episodes" if "seed" in changed else ""
+        say(f"warning: with the other settings, {as_flags(changed)} changes nothing{hint}")
     return args
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = parse_args(argv)
-        sys.path += [os.getcwd(), args.resume or os.getcwd()] if ":" in args.env_id else []  # to find its module
         print(json.dumps(evaluate_model(args) if args.evaluate else train(args)))
         return 0
-    except BadInput as error:
+    except (BadInput, MemoryError) as error:
         code, message = 2, f"error: {error}"
     except filelock.Timeout as error:
         code, message = 73, f"error: {Path(error.lock_file).parent} is in use by another process"
     except (Paused, KeyboardInterrupt) as pause:
-        code, message = 75, f"paused{pause}: run the same command to go on"
+        code, message = 75, f"paused{pause}: run the same command to go on from the last checkpoint"
     except FloatingPointError as error:
         code, message = 1, f"error: {error}; the last checkpoint, if any, is untouched"
-    except (OSError, RuntimeError):  # torch hides the cause under an error of its own
-        if not (
-            full := re.search("No space left on device|Disk quota exceeded|File too large", traceback.format_exc())
-        ):
-            raise
-        code, message = 1, f"error: the disk of --log-dir is full ({full[0]}); the last checkpoint is untouched"
     say(message)
     return code
 
