@@ -1,29 +1,29 @@
 """usage: onefile-rl SCRIPT [flags]                train or evaluate, as `python SCRIPT.py [flags]` would
-       onefile-rl copy SCRIPT [FILE] [--bare]   write a script into this folder, to change it;
-                                                --bare: half as long, without resuming or videos
+       onefile-rl copy SCRIPT [FILE]            write a script into this folder, to change it
+       onefile-rl check SCRIPT [flags]          try the flags and the environment, and give advice
        onefile-rl sweep [flags]                 run a sweep
+       onefile-rl tune [flags]                  search for better settings
        onefile-rl report [flags]                make tables and figures from runs
+       onefile-rl upgrade RUN_OR_FILE...        convert the checkpoints of an earlier release
        onefile-rl distributions MODEL [flags]   record a game beside each action's return distribution
 """  # fmt: skip
 
-import runpy
+import importlib
+import os
 import sys
 from pathlib import Path
 
-from onefile_rl._bare import bare_copy
+from onefile_rl.scripts import ALGOS
 
-HERE = Path(__file__).resolve().parent
-HOME = HERE if (HERE / "algos").is_dir() else HERE.parent  # installed, or in a checkout
-SCRIPTS = {path.stem: path for path in sorted((HOME / "algos").glob("*.py"))}
-TOOLS = {name: HOME / "benchmark" / f"{name}.py" for name in ("sweep", "report")}
+SCRIPTS = {path.stem: path for path in sorted(ALGOS.glob("*.py"))}
+TOOLS = ("check", "sweep", "tune", "report", "upgrade", "distributions")  # modules, each with a `main(words)`
 
 
-def copy(script: Path, destination: Path, bare: bool = False) -> int:
+def copy(script: Path, destination: Path) -> int:
     destination = destination / script.name if destination.is_dir() else destination
-    content = bare_copy(script, destination.name).encode() if bare else script.read_bytes()
     try:
         with destination.open("xb") as file:
-            file.write(content)
+            file.write(script.read_bytes())
     except OSError as error:
         print(f"error: cannot write {destination}: {error.strerror}", file=sys.stderr)
         return 2
@@ -33,19 +33,13 @@ def copy(script: Path, destination: Path, bare: bool = False) -> int:
 
 def main() -> int:
     command, *words = sys.argv[1:] or ["--help"]
-    names = [word for word in words if word != "--bare"]
-    copying = command == "copy" and len(names) in (1, 2) and not names[-1].startswith("-")
-    if copying and (script := SCRIPTS.get(names[0].removesuffix(".py"))):
-        return copy(script, Path(*names[1:]), bare="--bare" in words)
-    if command == "distributions":
-        from onefile_rl import _distributions  # It loads torch, which copying does not need.
-
-        return _distributions.main(HOME / "algos", words)
-    if path := (SCRIPTS | TOOLS).get(command.removesuffix(".py")):
-        sys.argv = [str(path), *words]
-        sys.path.insert(0, str(path.parent))
-        runpy.run_path(str(path), run_name="__main__")
-        return 0
+    copying = command == "copy" and len(words) in (1, 2) and not words[-1].startswith("-")
+    if copying and (script := SCRIPTS.get(words[0].removesuffix(".py"))):
+        return copy(script, Path(*words[1:]))
+    if command in TOOLS:
+        return int(importlib.import_module(f"onefile_rl.{command}").main(words))
+    if script := SCRIPTS.get(command.removesuffix(".py")):  # A new Python, or this package would be in the run's hash.
+        os.execv(sys.executable, [sys.executable, str(script), *words])
     asked = command in ("-h", "--help") or words[:1] in (["-h"], ["--help"])
     if not asked:
         print(f"error: not a command: {' '.join([command, *words[: 3 if command == 'copy' else 1]])}", file=sys.stderr)

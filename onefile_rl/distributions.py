@@ -14,6 +14,8 @@ from matplotlib import colormaps
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
+from onefile_rl.scripts import ALGOS
+
 NAMES = {"fqf_atari": "FQF", "iqn_atari": "IQN", "qrdqn_atari": "QR-DQN", "rainbow_atari": "Rainbow"}
 
 
@@ -46,7 +48,7 @@ def play(script: Any, agent: Any, seed: int, steps: int) -> list[Moment]:
         observation, _ = env.reset(seed=seed)
         for _ in range(steps):
             action = int(agent.act(np.array([observation]))[0])
-            moments.append(Moment(script._frame(env), *staircases(agent, observation), action))
+            moments.append(Moment(script.picture(env), *staircases(agent, observation), action))
             observation, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
                 break
@@ -91,7 +93,7 @@ def record(moments: list[Moment], names: list[str], method: str, path: Path) -> 
             video.write_frame(np.asarray(canvas.buffer_rgba())[..., :3])
 
 
-def main(algos: Path, words: Sequence[str]) -> int:
+def main(words: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("onefile-rl distributions", description=__doc__)
     parser.add_argument("model", type=Path, help="a model.pt")
     parser.add_argument("--out", type=Path, default=Path("distributions.mp4"), help="default: %(default)s")
@@ -108,7 +110,7 @@ def main(algos: Path, words: Sequence[str]) -> int:
         parser.error(f"{options.model} is missing, damaged, or not a saved model")
     if algorithm not in NAMES:
         parser.error(f"{algorithm} learns no distribution; give a model of {', '.join(NAMES)}")
-    sys.path[:0] = [str(algos), str(Path.cwd())]
+    sys.path.insert(0, str(ALGOS))
     script = importlib.import_module(algorithm)
     try:
         agent = script.load_agent(options.model)
