@@ -48,14 +48,12 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     like = config.getoption("like")
-    bare = like and "def open_run(" not in config.getoption("script").read_text(encoding="utf-8-sig")
     kept, dropped = [], []
     for item in items:
         name = item.callspec.params.get("script") if hasattr(item, "callspec") else None
         marks = {marker.name for marker in item.iter_markers()}
         shared = item.get_closest_marker("shared")
         wanted = not like or (name == like and "shipped" not in marks)
-        wanted &= not bare or (item.path.name.startswith(("test_known", "test_replay")) and "full" not in marks)
         wanted &= config.getoption("slow") or "slow" not in marks
         wanted &= bool(like or config.getoption("slow") or not shared or name in (None, *STAND_INS, *shared.args))
         wanted &= config.getoption("device") == "cpu" or "cpu" not in marks

@@ -1259,14 +1259,14 @@ def restore(item: Any, saved: tuple[Any, ...], key: str, device: str, done: dict
                 item = torch.empty_like(values, device="cpu" if on_cpu else device)
             item.detach().copy_(values)
         case "array", dtype, shape, blocks:
-            if not (isinstance(item, np.ndarray) and (item.shape, item.dtype) == (shape, dtype)):
+            if dtype and not (isinstance(item, np.ndarray) and (item.shape, item.dtype) == (shape, dtype)):
                 item = np.zeros(shape, dtype)
             flat = np.ravel(item)
             for block, values in zip(np.array_split(flat, len(blocks)), blocks, strict=True):
                 if values is not None or block.any():
                     block[:] = 0 if values is None else values.numpy()
             if not item.flags.c_contiguous:  # Then `flat` is a copy.
-                item[...] = flat.reshape(shape)
+                item[...] = flat.reshape(item.shape)
         case "dict", parts:
             item = item if isinstance(item, dict) else {}
             values = {name: restore(item.get(name), parts[name], f"{key}[{name!r}]", device, done) for name in parts}
@@ -1326,8 +1326,9 @@ def find_run(args: Args) -> tuple[Path, dict[str, Any]]:
     origin: dict[str, Any] = {"source": source_hash(), "start": "", "parent": None, "settings": hashed}
     if args.resume:
         parent = Path(args.resume)
-        saved = load(state_file(parent) or parent / "checkpoint.pt", checkpoint=True)
-        before, then = load_json(parent / "origin.json"), settings(stored_args(saved["settings"]))
+        require(state_file(parent), f"{parent} has no checkpoint; --init-from starts a new run from a model")
+        saved = load(str(state_file(parent)), checkpoint=True)
+        before, then = saved["origin"], settings(stored_args(saved["settings"]))
         changed = {name for name in [*hashed, "seed", "init_from"] if then[name] != now[name]}
         fixed = [name for name in changed - ADJUSTABLE if not name.startswith(("total_timesteps", "eval_", "stop_at_"))]
         require(not fixed, f"--resume cannot change {as_flags(fixed)}; --init-from starts a new run from a model")
@@ -1513,8 +1514,8 @@ class Run(Progress):
             "generators": get_generators(self.device),
             "curves": (self.folder / "metrics.csv").read_text("utf-8"),
         }
-        state = snapshot(self.checkpointed, "checkpointed", {})
-        self.save_model("checkpoint.pt", format=2, state=state, run=snapshot(run, "run", {}))
+        state, origin = snapshot(self.checkpointed, "checkpointed", {}), load_json(self.folder / "origin.json")
+        self.save_model("checkpoint.pt", format=2, origin=origin, state=state, run=snapshot(run, "run", {}))
         self.saved_at = time.time()
 
     def finish(self) -> dict[str, Any]:

@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROOT = Path(__file__).resolve().parent.parent
 QUANTILE = ("fqf_atari", "iqn_atari", "qrdqn_atari")
@@ -109,10 +108,6 @@ class Script:
         """The name of its main learning rate."""
         return "policy_lr" if self.name == "sac_mujoco" else "learning_rate"
 
-    @property
-    def bare(self):
-        return not hasattr(self.module, "open_run")
-
     def edited(self, *pairs, name="edited.py"):
         """A copy in which each old text, found once above the runtime, is replaced by the new."""
         text, marker, runtime = self.path.read_text(encoding="utf-8-sig").partition(RUNTIME)
@@ -123,9 +118,9 @@ class Script:
         path.write_text(text + marker + runtime, encoding="utf-8")
         return replace(self, path=path)
 
-    def released(self):
-        """The script as the first release had it."""
-        shown = subprocess.run(["git", "show", f"{RELEASE}:algos/{self.name}.py"], cwd=ROOT, capture_output=True)
+    def released(self, commit=RELEASE):
+        """The script as a release had it."""
+        shown = subprocess.run(["git", "show", f"{commit}:algos/{self.name}.py"], cwd=ROOT, capture_output=True)
         if shown.returncode:
             pytest.skip("this needs the repository's history")
         path = Path(tempfile.mkdtemp(dir=self.log_dir.parent), f"{self.name}.py")
@@ -152,9 +147,6 @@ class Script:
 
     def train(self, *toy, **changes):
         args = self.args(*toy, **changes)
-        if self.bare:
-            result = self.module.train(args)
-            return Finished(self, Path(result["folder"]), result)
         before = set(Path(args.log_dir).glob("*/result.json"))
         self.module.train(args)
         (path,) = set(Path(args.log_dir).glob("*/result.json")) - before
@@ -175,7 +167,9 @@ class Script:
 
         def record_then_stop(run, *inputs):
             record(run, *inputs)
-            self.module.STOP.extend([0] * (run.step >= step))
+            if run.step >= step:
+                stop = self.module.STOP
+                stop.append(0) if isinstance(stop, list) else stop.set()  # A released script has a list.
 
         with monkeypatch.context() as patch, pytest.raises(self.module.Paused):
             patch.setattr(self.module.Run, "record", record_then_stop)
@@ -201,19 +195,10 @@ class Finished:
 
     @property
     def agent(self):
-        if not self.script.bare:
-            return self.script.module.load_agent(self.folder / "model.pt")
-        module, saved = self.script.module, torch.load(self.folder / "model.pt")
-        agent = module.Agent(module.Args(**saved["settings"]), **saved["spaces"])
-        agent.load_state_dict(saved["weights"])
-        return agent.eval()
+        return self.script.module.load_agent(self.folder / "model.pt")
 
     def score(self, **changes):
-        """The saved model's scores, in a new process if the script has --evaluate."""
-        if self.script.bare:
-            agent = self.agent
-            vars(agent.args).update(changes)
-            return self.script.module.evaluate(agent.args, agent, agent.args.eval_seed)
+        """The saved model's scores, in a new process."""
         scored = self.script.run(["--evaluate", self.folder / "model.pt", *as_flags(changes)])
         assert scored.code == 0, scored.err
         return json.loads(scored.out)
@@ -230,9 +215,6 @@ class Finished:
 
 def curves(folder):
     """The logged points without their timings."""
-    if not (folder / "metrics.csv").exists():  # a bare copy's
-        board = EventAccumulator(str(folder), {"scalars": 0}).Reload()
-        return [(event.step, tag, event.value) for tag in board.Tags()["scalars"] for event in board.Scalars(tag)]
     with (folder / "metrics.csv").open(newline="") as file:
         rows = [(int(row["step"]), row["tag"], float(row["value"])) for row in csv.DictReader(file)]
     return [row for row in rows if row[1] != "charts/SPS"]

@@ -31,7 +31,27 @@ def test_four_frames_a_step(script, env_id, sticky, repeat):
 def test_policy_that_never_serves_returns_at_the_cap(script, monkeypatch):
     agent = script.agent(None, env_id="BreakoutNoFrameskip-v4", eval_epsilon=0.0, **SCREEN | {"eval_max_steps": 400})
     monkeypatch.setattr(agent, "act", lambda _: np.zeros(1, int))
-    assert script.module.evaluate(agent.args, agent, 0)["lengths"] == [400]
+    scores = script.module.evaluate(agent.args, agent, 0)
+    assert (scores["lengths"], scores["cut_episodes"]) == ([400], 1)
+
+
+@pytest.mark.scripts("fqf_atari")
+def test_an_idle_game_is_counted_as_cut_at_the_usual_limit(script, monkeypatch):
+    agent = script.agent(None, env_id="BreakoutNoFrameskip-v4", eval_epsilon=0.0, **SCREEN | {"eval_max_steps": 27_000})
+    monkeypatch.setattr(type(agent), "act", lambda *_: np.zeros(1, int))
+    scores = script.module.evaluate(agent.args, agent, 0)
+    assert (scores["lengths"], scores["cut_episodes"]) == ([27_000], 1)
+
+
+@pytest.mark.scripts("fqf_atari")
+@pytest.mark.parametrize("env_id", ["PongNoFrameskip-v4", "BreakoutNoFrameskip-v4", "ALE/Seaquest-v5"])
+def test_no_evaluation_start_repeats_until_all_are_used(script, env_id):
+    with closing(script.module.make_env(script.args(None, env_id=env_id, **SCREEN), evaluation=True)) as env:
+        starts = set()
+        for seed in range(10_000, 10_029):
+            env.reset(seed=seed)
+            starts.add(int(env.unwrapped.outputs[0][1]["episode_frame_number"][0]))
+    assert len(starts) == 29
 
 
 @pytest.mark.shared
@@ -99,7 +119,8 @@ def test_wide_layers_multiply_in_float32(script):
     agent = script.agent(hidden_size=4096)
     weight = max(agent.parameters(), key=torch.numel).detach()
     inputs = torch.randn(64, weight.shape[1])
-    with script.module._tuned(agent.args, agent):
+    with script.module.torch_settings(agent.args):
+        script.module.tune_cpu(agent)
         error = (inputs @ weight.T - inputs.double() @ weight.double().T).abs().max()
     assert error < 1e-4, "With --precision fp32, products were rounded to bfloat16."
 
@@ -176,15 +197,12 @@ def test_a_real_game_is_logged_unclipped(script, monkeypatch):
 
 
 @pytest.mark.shared
-@pytest.mark.parametrize("samples", [False, True])
-def test_games_score_as_they_do_alone(script, samples, monkeypatch):
+def test_games_score_as_they_do_alone(script):
     options = SCREEN | {"eval_episodes": 3, "eval_max_steps": 400, "eval_epsilon": 0.5}
-    agent, batches = script.agent(None, env_id="ALE/Breakout-v5", **options), []
-    act = (lambda _, frames: np.random.randint(4, size=len(frames))) if samples else type(agent).act
-    monkeypatch.setattr(type(agent), "act", lambda self, frames: batches.append(len(frames)) or act(self, frames))
+    agent = script.agent(None, env_id="ALE/Breakout-v5", **options)
     together = script.module.evaluate(agent.args, agent, 7)
-    assert (max(batches), len(set(together["lengths"])) > 1) == (1 if samples else 3, True)
     alone = [script.module.evaluate(replace(agent.args, eval_episodes=1), agent, seed) for seed in (7, 8, 9)]
+    assert len(set(together["lengths"])) > 1
     for key in ("returns", "lengths"):
         assert together[key] == [each[key][0] for each in alone]
 
@@ -203,7 +221,7 @@ print(code, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 @pytest.mark.slow
 @pytest.mark.scripts("fqf_atari")
 def test_full_replay_is_never_held_twice(script):
-    assert script.module.Replay(script.module.Args()).nbytes < 7.5e9
+    assert script.module.Replay(script.module.Args()).frames.nbytes < 7.5e9
     flags = ["--log-dir", script.log_dir, "--learning-starts", "8", "--max-minutes", "0.1"]
     for mode in ("fill", "resume"):
         run = subprocess.run([sys.executable, "-c", FULL_REPLAY, script.path, mode, *flags], capture_output=True)

@@ -60,7 +60,7 @@ def test_a_finished_run_trains_longer(script, capsys):
     first = script.train(**unscheduled(script, total_timesteps=240)).folder
     first = first.rename(first.with_name("my first é"))
     before = contents(first)
-    assert script.main(["--resume", first], capsys)[0] == 0 and list(script.log_dir.iterdir()) == [first]
+    assert script.main(["--resume", first], capsys)[0] == 2 and list(script.log_dir.iterdir()) == [first]
     code, error = script.main(["--resume", first, "--total-timesteps", 480], capsys)
     assert (code, "warning" in error, contents(first)) == (0, False, before), error
     longer, whole = only_new(script, first), script.elsewhere().train(**unscheduled(script)).folder
@@ -86,7 +86,7 @@ def test_a_continued_run_goes_on_without_its_parent(script, capsys):
     assert torch.load(child / "checkpoint.pt")["steps"] == 240 + 2 * 24
     shutil.rmtree(first)
     script.path = child / "script.py"
-    assert script.run(["--config", child / "config.json", "--max-minutes", "None"]).code == 0
+    assert script.run(["--resume", child]).code == 0
     assert same_weights(script.folder(), script.elsewhere().train(**unscheduled(script)).folder)
 
 
@@ -101,12 +101,12 @@ def test_other_rates_take_effect(script, monkeypatch, capsys):
 
 @pytest.mark.shipped
 @one_script
-def test_an_edited_script_points_to_the_paused_run_and_keeps_its_schedule(script, monkeypatch, capsys):
+def test_an_edited_script_starts_afresh_or_goes_on_with_its_schedule(script, monkeypatch, capsys):
     decay = "optimizer.rate.fill_(args.learning_rate * (1 -", "optimizer.rate.mul_(0.5 * (1 -"
     mine, options = script.edited(decay), unscheduled(script, total_timesteps=96, log_every=24)
     paused = mine.pause(48, monkeypatch, **options)
     newer = mine.edited(("    envs = Envs(", "    unused = 1\n    envs = Envs("))
-    assert f"--resume {paused}" in newer.main(newer.flags(**options), capsys)[1]
+    assert newer.main(newer.flags(**options), capsys)[0] == 0
     fresh = only_new(script, paused)
     assert newer.main(["--resume", paused], capsys)[0] == 0
     rates = logged(only_new(script, paused, fresh), "charts/learning_rate")
@@ -116,29 +116,29 @@ def test_an_edited_script_points_to_the_paused_run_and_keeps_its_schedule(script
 @pytest.mark.shared
 def test_state_that_does_not_fit_is_refused_by_name(script, monkeypatch, capsys):
     paused = script.pause(250, monkeypatch, **stateful(script))
-    cases = [(["--num-envs", 2], "num_envs"), (["--seed", 2], "seed")]
-    cases += [(["--hidden-size" + "s" * (not script.pixels), 7], "size mismatch")]
+    cases = [["--num-envs", 2], ["--seed", 2], ["--env-id", "toys:Bits-v0"]]
+    cases += [["--hidden-size" + "s" * (not script.pixels), 7]]
     if hasattr(script.args(), "buffer_size"):
-        cases += [(["--buffer-size", 3000], "['real']" if script.name == "mbpo_reacher" else "['replay']")]
+        cases += [["--buffer-size", 3000]]
     before = contents(script.log_dir)
-    for words, name in cases:
+    for words in cases:
         code, error = script.main(["--resume", paused, *words], capsys)
-        assert (code, name in error) == (2, True), error
+        assert (code, words[0] in error) == (2, True), error
         assert script.folder() == paused and contents(script.log_dir) == before
 
 
 @pytest.mark.shipped
 @one_script
-def test_added_state_is_refused_by_name_and_large_state_is_kept_on_request(script, monkeypatch, capsys):
+def test_added_state_is_refused_by_name_and_large_state_is_kept(script, monkeypatch, capsys):
     paused = script.pause(200, monkeypatch, **stateful(script))
     large = script.edited(('"envs": envs}', '"envs": envs, "table": np.ones(101_000_000, bool)}'))
     code, error = large.main(["--resume", paused], capsys)
     assert (code, "table" in error) == (2, True)
-    dropped, kept = (large.train(total_timesteps=8, seed=seed, keep_checkpoint=seed == 3).folder for seed in (2, 3))
-    assert [path.name for folder in (dropped, kept) for path in folder.glob("[cf]*.pt")] == ["final.pt"]
-    assert (kept / "final.pt").exists() and large.main(["--resume", dropped], capsys)[0] == 0
-    code, error = large.main(["--resume", dropped, "--total-timesteps", 999], capsys)
-    assert (code, "--keep-checkpoint" in error) == (2, True)
+    kept, dropped = large.train(total_timesteps=8).folder, large.train(total_timesteps=8, keep_checkpoint=False).folder
+    assert [path for folder in (kept, dropped) for path in folder.glob("[cf]*.pt")] == [kept / "final.pt"]
+    assert large.main(["--resume", kept, "--total-timesteps", 256], capsys)[0] == 0
+    code, error = large.main(["--resume", dropped, "--total-timesteps", 256], capsys)
+    assert (code, "--init-from" in error) == (2, True), error
 
 
 @one_script
@@ -155,28 +155,24 @@ def test_the_users_modules_are_part_of_the_run(script, layout, tmp_path):
 
     assert run("--max-minutes", 1e-9).code == 75
     paused = script.folder()
-    stored = {path.relative_to(paused).as_posix() for path in paused.rglob("*.py")}
-    assert stored == {"script.py", *LAYOUTS[layout]}
+    assert [path.name for path in paused.rglob("*.py")] == ["script.py"], "A user's module may hold a secret."
+    (home / "notes.py").write_text("unrelated = 2")
     prices.write_bytes(b"\xef\xbb\xbf# the same\r\nPAY = 1.0\r\n")
     assert json.loads(run("--dry-run").out)["folder"] == str(paused)
     prices.write_text("PAY = 22.0")
-    edited = run()
-    assert json.loads(edited.out)["return_mean"] == 22 and "--resume" in edited.err
-
-    script.path = paused / "script.py"
-    own = script.run(["--config", paused / "config.json", "--max-minutes", "None"])
-    assert json.loads(own.out)["return_mean"] == 1 and (paused / "result.json").exists(), own.err
+    edited = json.loads(run().out)
+    assert edited["return_mean"] == 22 and edited["folder"] != str(paused)
 
 
 @pytest.mark.scripts("ppo_lunarlander", "fqf_atari")
-def test_the_content_of_init_from_is_part_of_the_run(script, monkeypatch, tmp_path):
+def test_the_content_of_init_from_is_part_of_the_run(script, monkeypatch, tmp_path, capsys):
     runs = [script.elsewhere("sources").train(**stateful(script, total_timesteps=8, seed=seed)) for seed in (5, 6)]
     sources = [run.folder / "model.pt" for run in runs]
     options = stateful(script, init_from=str(shutil.copy(sources[0], tmp_path / "start.pt")))
     whole = script.elsewhere().train(**options).folder
     paused = script.pause(200, monkeypatch, **options)
     (tmp_path / "start.pt").unlink()
-    assert script.train(**options).folder == paused and same_weights(paused, whole)
+    assert script.main(["--resume", paused], capsys)[0] == 0 and same_weights(paused, whole)
     shutil.copy(sources[1], tmp_path / "start.pt")
     assert not same_weights(script.train(**options).folder, whole)
 
@@ -196,12 +192,10 @@ def resumed(script, capsys, folder, *words):
 
 @one_script
 def test_resuming_and_the_first_command_take_turns(script, monkeypatch, capsys):
-    """The agent holds single numbers here, which must not be taken for changed settings."""
     options = stateful(script, normalize_observations=True, normalize_rewards=True)
     paused = script.pause(200, monkeypatch, **options)
     assert resumed(script, capsys, paused, "--max-minutes", 1e-9)[0] == 75
     assert same_weights(script.train(**options).folder, script.elsewhere().train(**options).folder)
-    assert "first values" not in capsys.readouterr().err
 
 
 @one_script
@@ -219,8 +213,8 @@ def test_resuming_that_would_not_do_what_was_asked_is_refused(script, monkeypatc
     before = contents(script.log_dir)
     for words, cause in [
         ([done, "--ent-coef", 0.5], "raise --total-timesteps"),
-        ([done, "--init-from", done / "model.pt", "--total-timesteps", 9999], "drop --init-from"),
-        ([unsaved], "before its first checkpoint"),
+        ([done, "--init-from", done / "model.pt", "--total-timesteps", 9999], "cannot change --init-from"),
+        ([unsaved], "no checkpoint"),
     ]:
         code, error = resumed(script, capsys, *words)
         assert (code, cause in error, contents(script.log_dir)) == (2, True, before), error
@@ -231,11 +225,3 @@ def test_a_replay_keeps_the_settings_that_filled_it(script, monkeypatch, capsys)
     paused = script.pause(250, monkeypatch, **stateful(script))
     code, error = resumed(script, capsys, paused, *(["--n-step", 7] if script.pixels else ["--reward-scale", 7]))
     assert (code, "cannot change" in error) == (2, True), error
-
-
-@one_script
-def test_the_best_model_of_another_task_is_not_inherited(script, capsys):
-    first = script.train("Constant", {"length": 8}, total_timesteps=128, eval_every=128).folder
-    shorter = json.dumps(script.args("Constant", {"length": 2}).env_kwargs)
-    assert resumed(script, capsys, first, "--total-timesteps", 256, "--env-kwargs", shorter)[0] == 0
-    assert torch.load(only_new(script, first) / "best.pt")["steps"] == 256

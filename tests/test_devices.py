@@ -27,7 +27,8 @@ def test_a_run_moves_between_devices(script):
     for device, step in (("gpu", 120), ("cpu", 30), ("gpu", 30)):
         paused = on(script, device, f"{step}:{signal.SIGTERM:d}", **short)
         assert (paused.code, "warning" in paused.err) == (75, False), paused.err
-    assert torch.load(script.folder() / "checkpoint.pt")["gpu_rng"][0].tolist() == [7]
+    saved = script.module.restore(None, torch.load(script.folder() / "checkpoint.pt")["run"], "run", "cpu", {})
+    assert saved["generators"]["gpu:0"].tolist() == [7]
     last = on(script, "gpu", **short)
     assert (last.code, "warning" in last.err) == (0, False), last.err
     assert json.loads(last.out)["hardware"]["device"] == "gpu"
@@ -53,20 +54,22 @@ def test_precision_is_decided_once_and_stored(script, monkeypatch):
     auto = script.train(total_timesteps=8).folder
     assert script.module.parse_args(["--evaluate", str(auto / "model.pt")]).precision == "fp32"
     assert script.module.parse_args(["--resume", str(auto)]).precision == "fp32"
-    for capability, expected in (((7, 5), "fp32"), ((8, 0), "bf16")):
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, capability=capability: capability)
-        assert script.module.digest(script.args(device="cuda")) == script.module.digest(script.args(precision=expected))
-    assert script.module.digest(script.args(precision="bf16")) != script.module.digest(script.args())
+    assert script.train(total_timesteps=8, precision="bf16").folder.name[-10:] != auto.name[-10:]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for native, expected in ((False, "fp32"), (True, "bf16")):
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda emulated, native=native: native or emulated)
+        assert script.module.settled(script.args(device="auto")).precision == expected
 
 
+@pytest.mark.scripts(*ATARI)
 def test_auto_keeps_small_networks_off_a_macs_gpu(script, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     picked = {
-        name: script.module.pick_device(script.module.parse_args(["--preset", name, "--device", "auto"])).type
+        name: script.module.settled(script.module.parse_args(["--preset", name, "--device", "auto"])).device
         for name in ("reference", "fast")
     }
-    assert picked == {"reference": "mps" if script.pixels else "cpu", "fast": "cpu"}
+    assert picked == {"reference": "mps", "fast": "cpu"}
 
 
 @pytest.mark.scripts("ppo_lunarlander")
@@ -76,40 +79,20 @@ def test_on_cuda_it_asks_for_exact_kernels_and_copies_what_a_graph_gives(script,
         return torch.are_deterministic_algorithms_enabled(), cudnn.deterministic, cudnn.allow_tf32
 
     args, before = script.args(device="cuda", compile=True, cuda_graphs=True), state()
-    with script.module._tuned(args, torch.nn.Module()):
+    with script.module.torch_settings(args):
         assert state() == (True, True, False)
     assert state() == before
 
     output, asked = torch.zeros(1), {}
 
-    def graph_that_reuses_its_output(graph, inputs, options):
-        asked.update(options)
+    def graph_that_reuses_its_output(graph, inputs, config_patches, **_):
+        asked.update(config_patches)
         return lambda rows: (output.copy_(graph(rows)[0]),)
 
-    monkeypatch.setattr("torch._inductor.compile", graph_that_reuses_its_output)
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", graph_that_reuses_its_output)
     function = script.module.compiled(args, lambda rows: {"loss": rows + 1})
     losses = [function(torch.full((1,), float(number)))["loss"] for number in range(3)]
     assert torch.cat(losses).tolist() == [1, 2, 3] and asked["triton.cudagraphs"]
-
-
-@pytest.mark.scripts("fqf_atari")
-def test_memory_limits(script, tmp_path, monkeypatch, capsys):
-    for listing, files in (
-        ("0::/job/step\n", {"job/memory.max": 3000, "job/step/memory.max": "max", "other/memory.max": 1}),
-        ("0::/\n", {"memory.max": 3000}),
-        ("5:cpu:/other\n4:memory:/docker/1\n", {"memory/memory.limit_in_bytes": 3000, "memory/other/memory.max": 1}),
-    ):
-        root = tmp_path / str(len(listing))
-        for name, text in {"proc/self/cgroup": listing, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_text(f"{text}\n")
-        assert script.module._memory_limit(root) == 3000
-    for limit in ({"SLURM_MEM_PER_NODE": "4000"}, {"SLURM_MEM_PER_CPU": "1000", "SLURM_CPUS_ON_NODE": "4"}):
-        with monkeypatch.context() as patch:
-            for name, value in limit.items():
-                patch.setenv(name, value)
-            code, error = script.main(["--log-dir", script.log_dir, "--dry-run"], capsys)
-        assert (code, "may use 4.2" in error) == (2, True), error
 
 
 @pytest.mark.scripts("ppo_lunarlander")

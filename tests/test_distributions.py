@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from harness import QUANTILE
 
-from onefile_rl import _distributions, cli
+from onefile_rl import cli, distributions
 
 pytestmark = pytest.mark.shipped
 
@@ -22,7 +22,7 @@ def command(monkeypatch, *words):
 def test_it_draws_what_the_agent_acts_by(script, monkeypatch, tmp_path):
     run = script.train("Constant", total_timesteps=8, **{"num_policy_quantiles": 32} if "iqn" in script.name else {})
     frames = run.observations(0)
-    edges, returns = _distributions.staircases(run.agent, frames[0])
+    edges, returns = distributions.staircases(run.agent, frames[0])
     assert (np.diff(edges) * returns).sum(axis=1).max() == pytest.approx(run.agent.value(frames)[0], abs=1e-4)
     assert command(monkeypatch, run.folder / "model.pt", "--out", tmp_path / "my video.mp4") == 0
     about, *pictures = imageio_ffmpeg.read_frames(str(tmp_path / "my video.mp4"))

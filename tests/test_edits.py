@@ -38,11 +38,11 @@ def plain(item):
         return type(item), plain(dict(item.state_dict()))
     if isinstance(item, torch.Tensor | np.ndarray):
         return type(item), item.dtype, item.tolist()
-    if isinstance(item, dict | types.SimpleNamespace):
-        return type(item), [(key, plain(value)) for key, value in getattr(item, "__dict__", item).items()]
+    if isinstance(item, dict):
+        return type(item), [(key, plain(value)) for key, value in item.items()]
     if isinstance(item, list | tuple | collections.deque):
         return type(item), getattr(item, "maxlen", None), [plain(each) for each in item]
-    return item
+    return type(item), item
 
 
 def test_any_nesting_is_restored(script):
@@ -52,39 +52,44 @@ def test_any_nesting_is_restored(script):
             "fixed": (torch.zeros(2), [np.zeros((2, 3)).T], [torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)]),
             "constant": zeros,
             "rebound": (zeros, zeros),
-            "named": Pair(zeros, zeros),
-            "object": types.SimpleNamespace(count=0, later=None),
             "table": {"gone": 1},
             "queue": collections.deque(maxlen=2),
-            "seen": set(),
         }
 
     def change(state):
         state["fixed"][0].add_(1)
         state["fixed"][1][0][:] = np.arange(6).reshape(3, 2)
-        state["rebound"], state["named"] = (torch.ones(3), torch.ones(2).long()), Pair(torch.ones(2), torch.ones(1))
-        state["object"].count, state["object"].later = 4, np.arange(3, dtype=np.uint8)[::-1]
-        state["table"] = {(np.int64(1), np.float32(0.5)): np.float64(2), 7: collections.deque([[np.ones(1)]], 5)}
+        state["rebound"] = torch.ones(3), torch.ones(2).long()
+        state["later"] = np.arange(3, dtype=np.uint8)[::-1]
+        state["table"] = {"a": np.float32(0.1), "b": np.int8(2), 7: collections.deque([[np.ones(1)]], 5)}
         state["queue"].extend([(np.zeros(2), 1.5, "a"), {"b": torch.ones(())}, (np.ones(2), None, True)])
-        state["seen"].add((1, np.int32(2)))
 
     saved, restored = round_trip(script, make, change)
     assert plain(restored) == plain(saved)
 
 
-@pytest.mark.parametrize("make", [random.Random, np.random.RandomState, torch.Generator, lambda: iter([]), lambda: abs])
+def test_two_names_for_one_thing_stay_together(script):
+    def change(state):
+        state["first"] = state["second"] = [1, np.ones(2)]
+
+    _, restored = round_trip(script, lambda: {"first": [], "second": []}, change)
+    assert restored["first"] is restored["second"] and restored["first"][0] == 1
+
+
+@pytest.mark.parametrize("make", [random.Random, torch.Generator, types.SimpleNamespace, set, lambda: Pair(1, 2)])
 def test_what_cannot_be_restored_is_refused_at_once_by_its_key(script, make):
     with pytest.raises(script.module.BadInput, match=re.escape("['mine']['deep'][0]")):
         round_trip(script, lambda: {"deep": [make()]}, None)
     assert not script.log_dir.exists()
 
 
-def test_a_late_module_is_refused_and_the_checkpoint_stands(script, monkeypatch, capsys):
-    growing = before(BEFORE_ROLLOUT, "checkpointed['league'] += [copy.deepcopy(agent)] * (run.step > 200)")
+def test_a_late_module_is_refused_by_its_key(script, monkeypatch, capsys):
+    growing = before(BEFORE_ROLLOUT, "checkpointed['league'] += [copy.deepcopy(agent)]")
     mine = script.edited((STATE, '"envs": envs, "league": []}'), growing)
-    code, error = mine.main(mine.flags(checkpoint_minutes=0), capsys)
-    assert (code, "['league'][0]" in error) == (2, True), error
-    assert torch.load(mine.folder() / "checkpoint.pt")["steps"] == 256
+    paused = mine.pause(200, monkeypatch)
+    stored = contents(paused)
+    code, error = mine.main(mine.flags(), capsys)
+    assert (code, "['league'][0]" in error, contents(paused)) == (2, True, stored), error
 
 
 def test_global_generators_are_seeded_saved_and_left_alone(script, monkeypatch):
@@ -107,13 +112,13 @@ def test_a_wrapper_with_lasting_state_is_not_resumed_in_silence(script, monkeypa
     mine = script.edited((WRAPPERS, "    env = gym.wrappers.NormalizeReward(env)\n"))
     toy, options = ("Constant", {"length": 8}), {"total_timesteps": 256}
     mine.pause(128, monkeypatch, *toy, **options)  # Every episode has just ended.
-    assert mine.train(*toy, **options).result["returns"] == [8] * 4 and "not exactly" in capsys.readouterr().err
+    assert mine.train(*toy, **options).result["returns"] == [8] * 4 and "starts afresh" in capsys.readouterr().err
 
 
 def test_a_normaliser_that_evaluation_would_lack_is_refused(script, capsys):
     mine = script.edited((WRAPPERS, "    env = gym.wrappers.NormalizeObservation(env)\n"))
     code, error = mine.main(mine.flags(), capsys)
-    assert (code, "--normalize-observations" in error) == (2, True)
+    assert (code, "NormalizeObservation" in error) == (2, True)
 
 
 def test_due_counts_a_whole_rollout(script):
@@ -133,28 +138,14 @@ def test_only_a_nan_in_a_loss_stops_the_run(script, tag, code, capsys):
     assert (found, error.count(tag), logged(mine.folder(), tag)) == (code, 1, [])
 
 
-def complaints(capsys):
-    return [line for line in capsys.readouterr().err.splitlines() if not line.startswith("compiling: ")]
-
-
-@pytest.mark.parametrize("values", [[1.0, 0.5, 0.25, 0.125, 1.0], [True, False, True, False]])
-def test_a_changing_python_value_costs_one_recompilation_and_one_line(script, values, monkeypatch, capsys):
-    graphs, state = [], types.SimpleNamespace(my_coef=None)
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graphs.append(graph) or graph.forward)
+def test_a_python_value_that_keeps_changing_is_followed_and_ends_compiling(script, monkeypatch, capsys):
+    state = types.SimpleNamespace(my_coef=None)
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph.forward)
+    torch.compiler.reset()
     function = script.module.compiled(script.args(compile=True), lambda rows: rows * state.my_coef)
-    for state.my_coef in values:
+    for state.my_coef in range(20):
         assert function(torch.ones(2)).tolist() == [state.my_coef] * 2
-    (line,) = complaints(capsys)
-    assert (len(graphs), "my_coef" in line, "tensor" in line) == (2, True, True), line
-
-
-def test_other_shapes_and_other_runs_recompile_in_silence(script, monkeypatch, capsys):
-    graphs = []
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graphs.append(graph) or graph.forward)
-    for scale in range(10):
-        function = script.module.compiled(script.args(compile=True), lambda rows, scale=scale: rows * scale)
-        assert [function(torch.ones(size)).sum() for size in (2, 3, 4, 2)] == [size * scale for size in (2, 3, 4, 2)]
-    assert (len(graphs), complaints(capsys)) == (30, [])
+    assert capsys.readouterr().err.count("running uncompiled") == 1
 
 
 def test_state_that_appears_in_the_loop(script, monkeypatch, capsys):
@@ -166,18 +157,10 @@ def test_state_that_appears_in_the_loop(script, monkeypatch, capsys):
         round_trip(script.elsewhere(), dict, lambda state: state.update(late=collections.defaultdict(list)))
 
 
-def test_a_schedule_kept_on_args_is_named(script, capsys):
-    script.edited(before(BEFORE_ROLLOUT, "args.ent_coef *= 0.5")).train(total_timesteps=256, checkpoint_minutes=0)
-    assert capsys.readouterr().err.count("args.ent_coef has changed") == 1
-
-
-def test_a_finished_run_is_not_written_to_again(script):
-    ending = "        return run.finish()"
-    mine = script.edited((ending, f"        run.save_model('mine.pt')\n        run.log('mine', 1)\n{ending}"))
-    folder = mine.train(total_timesteps=256).folder
-    first = contents(folder)
-    mine.module.train(mine.args(total_timesteps=256))
-    assert contents(folder) == first
+def test_a_schedule_kept_on_args_goes_on(script, monkeypatch):
+    mine = script.edited(before(BEFORE_ROLLOUT, "args.ent_coef *= 0.5", "run.log('mine', args.ent_coef)"))
+    mine.pause(200, monkeypatch, total_timesteps=512, ent_coef=1.0)
+    assert logged(mine.train(total_timesteps=512, ent_coef=1.0).folder, "mine") == [0.5, 0.25, 0.125, 0.0625]
 
 
 def test_an_agent_may_hold_a_tensor_with_a_gradient(script):

@@ -142,22 +142,18 @@ def test_a_reward_of_one_element(script, reward):
     assert set(logged(run.folder, "charts/episodic_return")) == set(run.result["returns"]) == {5}
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
-def test_what_cannot_work_is_refused_with_what_to_do(script, capsys):
-    step, reset = Plain.step, Plain.reset
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_spaces_that_cannot_work_are_refused_with_what_to_do(script, capsys):
     cases = [
-        ({"reset": lambda self: reset(self, seed=0)[0]}, "reset(seed"),
-        ({"reset": lambda self, **options: reset(self, **options)[0]}, "(observation, info)"),
-        ({"step": lambda self, action: (*step(self, action)[:3], {})}, "terminated, truncated"),
-        ({"pay": lambda *_: np.ones(2)}, "one number"),
-        ({"look": lambda self: self.observation_space.sample()[:1]}, "observation_space"),
-        ({"look": lambda self: self.observation_space.sample()[None]}, "observation_space"),
         ({"observation_space": spaces.Sequence(VECTOR)}, "Sequence"),
         ({"action_space": spaces.Dict(a=VECTOR)}, "ppo_lunarlander"),
     ]
     if script.name in ATARI:
         cases += [({"observation_space": spaces.Box(0, 1, (8, 8))}, "uint8")]
-    elif script.name != "dqn_cartpole":
+        cases += [({"look": lambda _: np.full((8, 8), 0.7, np.float32)}, "uint8")]
+    else:
+        cases += [({"observation_space": spaces.Dict(view=VECTOR, order=gym.Space())}, "['order']")]
+    if script.name in ("ppo_lunarlander", *BOX):
         huge = [(np.inf, "float32"), (np.finfo("f").max, "float32"), (1e20, "float64"), (2**31 - 1, "int32")]
         cases += [({"action_space": spaces.Box(0, high, (1,), dtype)}, "bounds") for high, dtype in huge]
     for parts, advice in cases:
@@ -185,7 +181,7 @@ def test_global_generators_give_one_result_and_an_exact_resume_or_a_warning(scri
         assert same_weights(first.folder, second.folder) and first.result["returns"] == second.result["returns"]
         script.pause(240, monkeypatch, None, **options)
         capsys.readouterr()
-        assert same_weights(script.train(None, **options).folder, first.folder) or "warning" in capsys.readouterr().err
+        assert same_weights(script.train(None, **options).folder, first.folder) or "afresh" in capsys.readouterr().err
 
 
 @pytest.mark.scripts("ppo_lunarlander")
@@ -223,5 +219,5 @@ def test_any_frames_make_a_video_that_plays(script, pixel, size, fps):
     env_id, _ = register(script, render=lambda _: np.tile(pixel, (*size, 1)), metadata=metadata)
     (video,) = script.train(None, env_id=env_id, capture_video=1, **BRIEF).folder.glob("videos/*.mp4")
     about, *frames = imageio_ffmpeg.read_frames(str(video))
-    assert about["pix_fmt"].startswith("yuv420p") and len(frames) == 5
+    assert about["pix_fmt"].startswith("yuv420p") and len(frames) == 6
     assert np.abs(np.frombuffer(b"".join(frames), np.uint8).reshape(-1, 3) - np.array([255, 0, 0])).max() < 8

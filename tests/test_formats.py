@@ -7,19 +7,32 @@ import shutil
 from dataclasses import replace
 
 import pytest
-import run_folders
 import torch
-from harness import RELEASED, ROOT, Script, curves, logged, same_weights
+from harness import RELEASED, ROOT, Script, contents, curves, logged, same_weights
 from test_resume import settings as stateful
+
+from onefile_rl import runs, upgrade
 
 FIXTURES = ROOT / "tests" / "fixtures"
 RELEASES = (FIXTURES, FIXTURES / "0.2.0")  # a script's run is with the release that first had it
+WITH_STATE = sorted(run for kind in ("*/paused/*", "*/finished/*") for run in FIXTURES.glob(kind))
+SHOWN = {"Args", "PRESETS", "Agent", "Agent.act", "Agent.value", "train", "make_env", "describe_env", "base_env"}
+SHOWN |= {"compute_loss", "update_critics", "update_actor", "sac_update", "model_loss", "Adam", "Adam.minimize"}
+SHOWN |= {"prepare", "open_run", "compiled", "load_agent", "to_tensor", "BadInput", "Paused", "Step", "Envs"}
+SHOWN |= {"Envs.send", "Envs.receive", "Run.going", "Run.record", "Run.due", "Run.log", "Run.finish", "flattened"}
 pytestmark = pytest.mark.shipped
 
 
 def stored(script):
     (folder,) = (run for release in RELEASES for run in release.glob(f"format1/*__{script.name}__*"))
     return folder
+
+
+def tensors(item):
+    """The bytes of every tensor inside."""
+    if isinstance(item, dict | list | tuple):
+        return set().union(*map(tensors, item.values() if isinstance(item, dict) else item))
+    return {item.numpy().tobytes()} if torch.is_tensor(item) else set()
 
 
 def promised(script, file):
@@ -33,38 +46,60 @@ def test_model_config_and_result_open(script):
     result = json.loads((folder / "result.json").read_text())
     assert scored["returns"] == pytest.approx(result["returns"]) and scored.keys() >= result.keys()
     config = json.loads((folder / "config.json").read_text())
-    assert (
-        script.module.settings(script.module.parse_args(["--config", str(folder / "config.json")])).items()
-        >= config.items()
-    )
-    run = run_folders.read_run(folder, ["charts/episodic_return"])
+    config = {name: value for name, value in config.items() if name not in script.module.LOCAL}
+    today = script.module.settings(script.module.parse_args(["--config", str(folder / "config.json")]))
+    assert today.items() >= config.items()
+    run = runs.read_run(folder, ["charts/episodic_return"])
     assert run.result == result and len(run.curves["charts/episodic_return"])
 
 
-def test_checkpoint_opens_and_goes_on(tmp_path):
-    """A checkpoint goes on with today's script and with the one stored beside it, to the same end."""
-    (paused,) = (FIXTURES / "format1" / "paused").iterdir()
-    folder = shutil.copytree(paused, tmp_path / paused.name)
-    today = Script("ppo_lunarlander", ROOT / "algos" / "ppo_lunarlander.py", tmp_path)
-    assert today.module.load_agent(folder / "checkpoint.pt").act(torch.zeros(1, 8).numpy()).shape == (1,)
-    upgraded = today.run(["--resume", folder])
-    assert (upgraded.code, "warning" in upgraded.err) == (0, False), upgraded.err
-    (child,) = set(tmp_path.iterdir()) - {folder}
-    resumed = Script(today.name, folder / "script.py", tmp_path).run(["--config", folder / "config.json"])
-    assert (resumed.code, "warning" in resumed.err) == (0, False), resumed.err
-    assert json.loads(resumed.out)["steps"] == 256 and not same_weights(folder, paused)
-    assert same_weights(folder, child) and set(curves(folder)) < set(curves(child))
+@pytest.mark.parametrize("stored", WITH_STATE, ids=lambda path: "-".join([path.parts[-3], path.name.split("__")[1]]))
+def test_a_stored_run_goes_on_once_it_is_upgraded(stored, tmp_path, capsys):
+    name, folder = stored.name.split("__")[1], shutil.copytree(stored, tmp_path / "my runs" / stored.name)
+    script, before = Script(name, ROOT / "algos" / f"{name}.py", folder.parent), contents(folder)
+    (state,) = folder.glob("[cf]*.pt")
+    old = torch.load(state)
+    words = ["--resume", folder, "--total-timesteps", old["settings"]["total_timesteps"] + 96]
+    code, error = script.main(words, capsys)
+    assert (code, "onefile-rl upgrade" in error) == (2, True), error
+
+    assert upgrade.upgrade(folder.parent) == [state] and upgrade.upgrade(folder) == []
+    assert (
+        state.with_suffix(".format1.pt").read_bytes() == before.pop(state) and before.items() < contents(folder).items()
+    )
+    assert tensors(old["state"]) <= tensors(torch.load(state)["state"]), "The upgrade dropped something."
+    code, error = script.main(words, capsys)
+    assert (code, "warning" in error.replace("warning: 1 of 1", "")) == (0, False), error
+    (child,) = set(folder.parent.iterdir()) - {folder}
+    kept = [row for row in curves(folder) if row[0] <= old["steps"]]
+    assert curves(child)[: len(kept)] == kept and curves(child)[-1][0] > old["steps"]
 
 
-@pytest.mark.scripts(*RELEASED)
-def test_training_computes_what_the_release_did(script, monkeypatch, capsys):
-    """PPO's --normalize-observations is left out: the release had it wrong."""
-    options = stateful(script) | ({"normalize_observations": False} if script.name == "ppo_lunarlander" else {})
-    released = script.released()
-    then = released.elsewhere().train(**options)
+def test_upgrade_refuses_what_it_cannot_read_and_leaves_models_alone(tmp_path, capsys):
+    model = shutil.copy(next(FIXTURES.glob("format1/*/model.pt")), tmp_path)
+    (tmp_path / "checkpoint.pt").write_bytes((WITH_STATE[0] / "checkpoint.pt").read_bytes()[:999])
+    before = contents(tmp_path)
+    assert upgrade.main([model]) == 0 and "needs no upgrade" in capsys.readouterr().out
+    for path, cause in ((tmp_path, "checkpoint.pt"), (tmp_path / "nowhere", "nowhere")):
+        assert upgrade.main([str(path)]) == 2 and cause in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("release", ["06c7a27", "fb233b4"])
+def test_training_computes_what_the_release_did(script, release, monkeypatch, capsys):
+    """Left out are what the releases had wrong: FQF's targets, and in the first, PPO's --normalize-observations."""
+    options = stateful(script) | ({"weigh_targets": False} if script.name == "fqf_atari" else {})
+    if release == "06c7a27":
+        if script.name not in RELEASED:
+            pytest.skip("the first release lacks this script")
+        options |= {"normalize_observations": False} if script.name == "ppo_lunarlander" else {}
+    released = script.released(release)
+    known = {name: value for name, value in options.items() if hasattr(released.module.Args(), name)}
+    then = released.elsewhere().train(**known)
     assert same_weights(then.folder, script.elsewhere("today").train(**options).folder)
 
-    paused = released.pause(250, monkeypatch, **options)
+    paused = released.pause(250, monkeypatch, **known)
+    upgrade.upgrade(paused)
     code, error = script.main(["--resume", paused], capsys)
     assert (code, "warning" in error) == (0, False), error
     (result,) = script.log_dir.glob("*/result.json")
@@ -75,6 +110,7 @@ def test_training_computes_what_the_release_did(script, monkeypatch, capsys):
 def test_a_released_checkpoint_takes_another_rate(script, monkeypatch, capsys):
     options = stateful(script) | ({"anneal_lr": False} if script.name == "ppo_lunarlander" else {})
     paused = script.released().pause(250, monkeypatch, **options)
+    upgrade.upgrade(paused)
     assert script.main(["--resume", paused, "--learning-rate", 1e-6], capsys)[0] == 0
     (result,) = script.log_dir.glob("*/result.json")
     assert 0 < logged(result.parent, "charts/learning_rate")[-1] < 1.01e-6
@@ -95,8 +131,10 @@ def test_a_released_model_keeps_its_observation(script):
     assert replace(then, script=script).score()["returns"] == pytest.approx(then.result["returns"])
 
 
-def test_released_functions_classes_and_arguments_are_kept(script):
-    for name, parameters in (pair for names in promised(script, "interface.json") for pair in names.items()):
+def test_the_names_that_the_manual_showed_keep_their_arguments(script):
+    pairs = [pair for names in promised(script, "interface.json") for pair in names.items() if pair[0] in SHOWN]
+    assert len(pairs) > 15
+    for name, parameters in pairs:
         item = functools.reduce(getattr, name.split("."), script.module)
         if parameters is not None:
             today = inspect.signature(item).parameters.values()
@@ -107,6 +145,8 @@ def test_released_functions_classes_and_arguments_are_kept(script):
 
 def test_flags_and_their_reference_defaults_are_kept(script):
     for released in promised(script, "flags.json"):
+        corrected = {"keep_checkpoint": True, "weigh_targets": True}  # The old defaults lost state, or were wrong.
+        released |= {name: value for name, value in corrected.items() if name in released}
         assert json.loads(json.dumps(vars(script.module.Args()))).items() >= released.items()
 
 

@@ -124,7 +124,6 @@ def test_temperature_finds_the_target_entropy(script):
 
 
 @with_sac
-@pytest.mark.full
 def test_a_fixed_temperature_is_the_flags_whatever_the_first_weights(script):
     tuned = script.train(alpha=0.2, autotune=True, total_timesteps=200).folder / "model.pt"
     run = script.train(alpha=0.3, autotune=False, total_timesteps=200, init_from=str(tuned))

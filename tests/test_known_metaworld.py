@@ -94,7 +94,6 @@ def test_steps_are_simulator_steps(script):
     )
 
 
-@pytest.mark.full
 def test_stop_at_success(script):
     result = script.train("Success", eval_every=200, stop_at_success=1.0).result
     assert (result["stop_reason"], result["steps"]) == ("stop_at_success", 200), (
@@ -102,7 +101,6 @@ def test_stop_at_success(script):
     )
 
 
-@pytest.mark.full
 def test_reference_replay_is_under_100_mb(script):
     replay = script.module.Replay(script.module.Args(), 6, 1)
     assert sum(getattr(value, "nbytes", 0) for value in vars(replay).values()) == replay.nbytes < 100e6, (
@@ -148,7 +146,6 @@ def test_only_training_has_the_horizon_and_no_score_is_shaped(script):
     assert plain.result["returns"] == shaped.result["returns"]
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

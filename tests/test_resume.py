@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from harness import ATARI_Q, FLAT, ONE_OF_EACH, contents, curves, same_weights
+from harness import ATARI_Q, FLAT, ONE_OF_EACH, curves, same_weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 STATEFUL = {name: dict(prioritized=True, noisy=True, n_step=3, double_q=True, buffer_size=200) for name in ATARI_Q}
@@ -120,7 +120,7 @@ def test_failures_leave_the_checkpoint_whole(script):
         assert (failed.code, words in failed.err) == (code, True), failed.err
         assert (script.folder() / "checkpoint.pt").read_bytes() == checkpoint
     full = start(script, before=functools.partial(fill_the_disk, len(checkpoint) // 2), checkpoint_minutes=0).wait()
-    assert (full.code, "disk" in full.err.splitlines()[-1]) == (1, True), full.err
+    assert (full.code, "File too large" in full.err) == (1, True), full.err
     assert (script.folder() / "checkpoint.pt").read_bytes() == checkpoint
     assert_same_as_unbroken(script)
 
@@ -193,7 +193,7 @@ def test_a_closed_terminal_pauses_and_a_second_ctrl_c_ends_it(script):
 
 @pytest.mark.scripts("ppo_lunarlander", "fqf_atari")
 @pytest.mark.parametrize("damage", ["windows", "cut", "gone"])
-def test_curves_as_users_leave_them(script, damage, monkeypatch, capsys):
+def test_curves_are_whole_however_users_leave_them(script, damage, monkeypatch):
     path = script.pause(300, monkeypatch, **settings(script)) / "metrics.csv"
     text = path.read_bytes()
     if damage == "gone":
@@ -201,20 +201,15 @@ def test_curves_as_users_leave_them(script, damage, monkeypatch, capsys):
     else:
         path.write_bytes(text[: len(text) // 2] if damage == "cut" else b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"))
     found, whole = (curves(each.train(**settings(script)).folder) for each in (script, script.elsewhere()))
-    assert ("lost rows" in capsys.readouterr().err) == (damage != "windows") == (found != whole)
-    assert set(found) <= set(whole) and found[-1] == whole[-1]
+    assert found == whole
 
 
-@pytest.mark.scripts("ppo_lunarlander", "fqf_atari")
-def test_an_empty_result_loses_nothing(script, monkeypatch, capsys):
-    result = script.pause(300, monkeypatch, **settings(script)) / "result.json"
-    result.touch()
-    assert_same_as_unbroken(script)
-    result.write_text("")
-    (script.folder() / "final.pt").unlink()
-    before = contents(script.folder())
-    code, error = script.main(script.flags(**settings(script)), capsys)
-    assert (code, "result.json" in error, contents(script.folder())) == (2, True, before)
+@pytest.mark.shared
+def test_a_kill_in_the_final_evaluation_loses_no_training(script):
+    assert start(script, f"evaluation:{signal.SIGKILL:d}", eval_every=0).wait().code == -9
+    assert torch.load(script.folder() / "checkpoint.pt")["steps"] >= 480
+    assert start(script, eval_every=0).wait().code == 0
+    assert same_weights(script.folder(), script.elsewhere().train(**settings(script, eval_every=0)).folder)
 
 
 def test_watching_changes_nothing(script):

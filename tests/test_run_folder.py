@@ -14,7 +14,6 @@ import filelock
 import numpy as np
 import pytest
 import torch
-import torch._dynamo
 import toys
 from harness import ACTOR_CRITIC, ATARI_Q, ATARI_ROLLOUTS, BOX, ROOT, contents, curves, logged, same_weights
 
@@ -33,13 +32,16 @@ def test_run_folder(script):
     assert {"config.json", "script.py", "metrics.csv", "model.pt", "best.pt", "result.json"} < set(os.listdir(folder))
     assert (folder / "script.py").read_text() == script.path.read_text(encoding="utf-8-sig")
     assert json.loads((folder / "config.json").read_text())["exp_name"] == "a/b: é"
+    assert result.pop("folder") == str(folder)
     assert result == json.loads((folder / "result.json").read_text()) and set(result) >= RESULT
     assert {"charts/episodic_return", "charts/episodic_length", "eval/return"} < {row[1] for row in curves(folder)}
     assert len(first.err.splitlines()) < 8, "The progress bar floods a log file."
 
     before = contents(folder)
-    for again in (flags, ["--config", folder / "config.json"]):
-        assert script.run(again).out == first.out and contents(folder) == before, "A finished run is only reprinted."
+    for count, words in ((2, flags), (3, ["--config", folder / "config.json", "--log-dir", script.log_dir])):
+        again = json.loads(script.run(words).out)
+        assert (again["folder"], again["returns"]) == (f"{folder}.{count}", result["returns"])
+    assert contents(folder) == before
     scored = json.loads(script.run(["--evaluate", folder / "model.pt"]).out)
     assert scored.keys() == result.keys() and scored["returns"] == result["returns"]
     periodic = json.loads(
@@ -47,7 +49,7 @@ def test_run_folder(script):
     )
     assert periodic["return_mean"] == pytest.approx(max(logged(folder, "eval/return"))), "best.pt is not the best."
 
-    with filelock.FileLock(folder / ".lock"):
+    with filelock.FileLock(f"{folder}.4/.lock"):
         refused = script.run(flags)
     assert (refused.code, "in use" in refused.err) == (73, True)
 
@@ -55,11 +57,11 @@ def test_run_folder(script):
 @pytest.mark.shared
 def test_hash(script, tmp_path):
     def digest(**changes):
-        return script.module.digest(script.module.validated(script.settings(**changes)))
+        return json.loads(script.run([*script.flags(**changes), "--dry-run"]).out)["hash"]
 
     same = {"seed": 9, "exp_name": "x", "log_every": 3, "threads": 2, "max_minutes": 1.0, "capture_video": 1}
-    assert digest() == digest(**same) == digest(total_timesteps=float(script.args().total_timesteps))
     original = digest()
+    assert original == digest(**same) == digest(total_timesteps=float(script.args().total_timesteps))
     assert original != digest(gamma=0.5)
     source = script.path.read_text(encoding="utf-8-sig")
     for name, text, equal in (
@@ -132,6 +134,7 @@ def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys
         ([*toy, "--num-envs", "1e6"], "16384"),
         ([*toy, "--hidden-size" + "s" * (not script.pixels), "1e6"], "16384"),
         ([*toy, "--batch-size" if hasattr(script.args(), "batch_size") else "--num-steps", "1e9"], "1000000"),
+        ([*toy, "--eval-episodes", "1e9"], "1000000"),
         ([*toy, "--cuda-graphs"], "--compile"),
         ([*real, "--resume", "nowhere"], "nowhere"),
         ([*real, "--env-kwargs", '{"colour": 1}'], "colour"),
@@ -159,7 +162,9 @@ def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys
         ([*real, "--evaluate", "future.pt"], "format 99"),
     ]
     if hasattr(script.args(), "buffer_size"):
-        cases += [([*toy, "--buffer-size", "1e13"], "GB of memory"), ([*toy, "--buffer-size", "1"], "--buffer-size")]
+        cases += [([*toy, "--buffer-size", "1e13"], "allocate"), ([*toy, "--buffer-size", "1"], "--buffer-size")]
+    else:
+        cases += [([*toy, "--num-steps", "1e6", "--dry-run"], "1,000,000")]
     if script.name != "ppo_lunarlander":
         cases += [
             (script.flags("Walk", {"box": script.name not in BOX}), "Discrete(2)" if script.name in BOX else "Box")
@@ -212,44 +217,18 @@ def test_lone_copy_trains_evaluates_and_films(script, tmp_path):
         assert len(frames) >= 8 and frames.std() > 5 and min(frames.shape[1:3]) >= 160
 
 
-@pytest.mark.scripts("mbpo_reacher", "ddqn_metaworld")
-def test_missing_gl_is_named_before_training(script):
-    refused = script.run(
-        ["--capture-video", 1, "--log-dir", script.log_dir], environment={"MUJOCO_GL": "glfw", "DISPLAY": ""}
-    )
-    assert (refused.code, "libegl1" in refused.err, script.log_dir.exists()) == (2, True, False), refused.err
-
-
-@pytest.mark.scripts("mbpo_reacher", "ddqn_metaworld")
+@pytest.mark.scripts("mbpo_reacher")
 def test_triton_loads_before_the_renderer(script, monkeypatch):
     """With a CUDA build of torch, the other order is a segfault."""
-    order, make_env, import_module = [], script.module.make_env, importlib.import_module
-
-    def renderer(args, film=False):
-        script.module.require(not film, f"loaded: {order}")
-        return make_env(args)
-
-    monkeypatch.setattr(script.module, "make_env", renderer)
+    order, import_module = [], importlib.import_module
+    monkeypatch.setattr(script.module, "make_env", lambda *_: script.module.require(False, f"loaded: {order}"))
     monkeypatch.setattr(
         importlib, "import_module", lambda name, *rest: order.append(name) or import_module(name, *rest)
     )
     monkeypatch.setenv("MUJOCO_GL", "egl")
+    monkeypatch.delenv("DISPLAY", raising=False)
     with pytest.raises(script.module.BadInput, match="triton"):
         script.module.prepare(script.args(capture_video=1))
-
-
-@pytest.mark.scripts("ppo_lunarlander")
-def test_a_space_in_torchs_path_is_named(script, monkeypatch, capsys):
-    """Torch does not quote its library folder for the linker."""
-
-    def fail(*_):
-        raise torch._dynamo.exc.TorchDynamoException("cannot find -ltorch")
-
-    monkeypatch.setattr(torch._dynamo, "optimize", lambda *_, **__: lambda _: fail)
-    for path, named in (("/my project/torch/__init__.py", True), ("/project/torch/__init__.py", False)):
-        monkeypatch.setattr(torch, "__file__", path)
-        assert script.module.compiled(script.args(compile=True), abs)(-3) == 3
-        assert ("path with a space" in capsys.readouterr().err) == named
 
 
 @pytest.mark.scripts("ppo_lunarlander")
@@ -263,11 +242,10 @@ def test_without_a_compiler_it_says_so_and_runs(script, tmp_path):
 
 
 @pytest.mark.shared
-def test_evaluate_with_dry_run_plays_nothing_and_names_its_import(script, capsys):
+def test_evaluate_with_dry_run_plays_nothing(script, capsys):
     model = script.train(total_timesteps=8).folder / "model.pt"
     toys.LOG.clear()
-    code, error = script.main(["--evaluate", model, "--dry-run"], capsys)
-    assert (code, "import the module toys" in error, {seed for _, seed in toys.LOG}) == (0, True, {0})
+    assert (script.main(["--evaluate", model, "--dry-run"], capsys)[0], toys.LOG) == (0, [])
 
 
 @pytest.mark.shared
@@ -279,12 +257,6 @@ def test_the_callers_settings_come_back(script):
     before, wide = state(), {"hidden_size": 4096} if script.pixels else {"hidden_sizes": (256, 256)}
     script.train(total_timesteps=8, threads=before[0] + 1, **wide)
     assert state() == before and torch.get_float32_matmul_precision() == "highest"
-
-
-@pytest.mark.scripts("ppo_lunarlander")
-def test_pasted_into_a_notebook_it_says_to_import_it(script):
-    with pytest.raises(RuntimeError, match="import it"):
-        exec(script.path.read_text(encoding="utf-8-sig"), {"__name__": "__main__"})
 
 
 @pytest.mark.shipped

@@ -26,7 +26,7 @@ Q_LEARNING = (
     "--exploration-steps 400 --double-q --dueling --prioritized --n-step 3"
 )
 CASES = {
-    "fqf_atari": f"{Q_LEARNING} --num-quantiles 8 --fraction-lr 1e-5",
+    "fqf_atari": f"{Q_LEARNING} --num-quantiles 8 --fraction-lr 1e-5 --no-weigh-targets",
     "iqn_atari": f"{Q_LEARNING} --num-quantiles 8 --noisy",
     "qrdqn_atari": f"{Q_LEARNING} --num-quantiles 8",
     "ddqn_atari": Q_LEARNING,
