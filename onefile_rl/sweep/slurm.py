@@ -1,4 +1,4 @@
-"""Slurm job arrays: submitting them, and requeueing a task that has paused. A sweep's tasks run this file."""
+"""Slurm job arrays: submitting them, and requeueing a task that has paused."""
 
 import argparse
 import json
@@ -17,8 +17,7 @@ from typing import Any
 
 from onefile_rl.scripts import module_command
 from onefile_rl.sweep import state
-from onefile_rl.sweep.attempts import ELSEWHERE
-from onefile_rl.sweep.jobs import IN_USE, PAUSED, Job
+from onefile_rl.sweep.jobs import PAUSED, Job
 from onefile_rl.sweep.workers import Workers
 from onefile_rl.user_input import BadInput
 
@@ -78,7 +77,7 @@ def submit_array(module: str, plan: Any, tasks: int, options: argparse.Namespace
 def submit(jobs: list[Job], options: argparse.Namespace) -> int:
     for start in range(0, len(jobs), MAX_ARRAY):
         part = [asdict(job) for job in jobs[start : start + MAX_ARRAY]]
-        if submit_array(__name__, part, len(part), options, options.log_dir / "sweep"):
+        if submit_array("onefile_rl.sweep.task", part, len(part), options, options.log_dir / "sweep"):
             return 1
     print(f"Each run's log is in {options.log_dir / 'sweep'}.")
     return 0
@@ -130,19 +129,3 @@ def after_pause(workers: Workers) -> int:
         return 1
     requeue_if_due(workers.signals)
     return PAUSED
-
-
-def run_task(job: Job) -> int:
-    with Workers(1, gpus=[]) as workers:
-        outcome = workers.run([job])[job.name]
-        if outcome == ELSEWHERE:
-            print(f"error: another process holds this run, so it was not done: {job.file('.log')}", file=sys.stderr)
-            return IN_USE
-        if outcome in ("finished", "failed"):
-            return int(outcome == "failed")
-        return after_pause(workers)
-
-
-if __name__ == "__main__":
-    planned = json.loads(Path(sys.argv[1]).read_bytes())[int(os.environ["SLURM_ARRAY_TASK_ID"])]
-    sys.exit(run_task(Job(**planned)))
