@@ -181,9 +181,9 @@ def label(methods: list[Method]) -> None:
             for method in peers:
                 run = method.example
                 preset = [str(run.config.get("preset"))] if len(presets) > 1 else []
-                settings = [f"{key}={show(run.learned.get(key))}" for key in all_keys]
+                settings = [f"{key}={show(run.learned[key])}" for key in all_keys if key in run.learned]
                 method.label = " ".join([run.name, *(f"preset={each}" for each in preset), *settings])
-                words = [*preset, *(in_words(key, run.learned.get(key)) for key in few_keys)]
+                words = [*preset, *(in_words(key, run.learned[key]) for key in few_keys if key in run.learned)]
                 method.legend = ", ".join(words if words and len(names) == 1 else [run.name, *words])
     for key in ("source", "start", "inputs", "hash"):
         for twins in split(methods, lambda method: method.label):

@@ -10,10 +10,13 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from onefile_rl.scripts import implied_settings
 
 FORMAT = 1
 BINS = 100  # points kept of a curve
@@ -21,6 +24,7 @@ RUN_NAME = re.compile(r"__\d+__([0-9a-f]{10})(\.\d+)?$")  # a folder's name ends
 # Settings that say how a run happens. They change neither its hash nor its folder.
 LOCAL = {"log_dir", "log_every", "device", "threads", "compile", "max_minutes", "checkpoint_minutes", "capture_video"}
 LOCAL |= {"track", "render", "keep_checkpoint", "cuda_graphs", "wandb_project_name", "wandb_entity", "async_envs"}
+COMMANDS = {"config", "evaluate", "resume", "dry_run"}  # flags that are no settings
 STARTS = ("init_from", "resume")  # settings that name a file to start from
 
 
@@ -64,11 +68,16 @@ class Run:
         return self.origin.get("created", 0)
 
     @property
+    def implied(self) -> dict[str, Any]:
+        """The flags that its script gained later, with the values that say how it ran."""
+        flags = implied_settings(str(self.result.get("algorithm")))
+        return {name: flags[name] for name in flags.keys() - self.config.keys() - LOCAL - COMMANDS}
+
+    @cached_property
     def learned(self) -> dict[str, Any]:
         """The settings that make it the method that it is. `start` stands for a file, wherever that lay."""
-        settings, others = self.origin.get("settings"), {"env_id", *(STARTS if self.origin else ())}
-        if settings is None:  # of release 0.1 or 0.2
-            settings, others = self.config, others | {*LOCAL, "seed", "preset", "exp_name"}
+        settings = self.implied | self.origin.get("settings", self.config)  # Releases 0.1 and 0.2 have only the last.
+        others = {*LOCAL, "env_id", "seed", "preset", "exp_name", *(STARTS if self.origin else ())}
         return {name: settings[name] for name in sorted(settings) if name not in others}
 
 

@@ -25,7 +25,7 @@ for name in ("env-id", "env-kwargs", "exp-name", "steps", "log-dir", "device", "
 counts = {"seed": 1, "threads": 1, "total-timesteps": 9, "eval-every": 0, "eval-episodes": 100, "eval-seed": 10_000}
 for name, default in counts.items():
     parser.add_argument(f"--{name}", type=int, default=default)
-for name, default in {"rate": 1.0, "peak": None, "luck": 0.0, "replay-bytes": 2e9}.items():
+for name, default in {"rate": 1.0, "peak": None, "luck": 0.0, "replay-bytes": 2e8}.items():
     parser.add_argument(f"--{name}", type=float, default=default)
 parser.add_argument("--precision")
 parser.add_argument("--sizes", nargs="+", type=int)
@@ -80,7 +80,8 @@ signal.signal(signal.SIGTERM, lambda *_: stopped.append(True))
 score = args.rate if args.peak is None else -abs(args.rate - args.peak)
 score = score * getattr(module, "pay", lambda: 1)() + args.luck * random.Random(args.seed).random()
 write("config.json", config)
-write("origin.json", origin | {"id": digest(time.time()), "created": time.time()})
+if not (folder / "origin.json").exists():
+    write("origin.json", origin | {"id": digest(time.time()), "created": time.time()})
 rows = [f"{args.eval_every},0.5,eval/return,{score}\n"] if args.eval_every else []
 (folder / "metrics.csv").write_text("".join(["step,seconds,tag,value\n", *rows]))
 if args.print:

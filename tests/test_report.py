@@ -10,12 +10,14 @@ import numpy as np
 import publish
 import pytest
 import torch
-from harness import ROOT
+from harness import ROOT, load
 
-from onefile_rl import methods
+from onefile_rl import methods, scripts
 from onefile_rl import runs as run_folders
 from onefile_rl.report import aggregate
 from onefile_rl.report import command as report
+from onefile_rl.report.paper import Selection
+from onefile_rl.report.selection import select
 from onefile_rl.tables import Table
 
 TAG = "charts/episodic_return"
@@ -245,6 +247,31 @@ def test_runs_that_read_different_data_are_not_pooled(tmp_path):
     rows = {row["Return"]: row for row in table(tmp_path, "results")}
     assert {score: row["Seeds"] for score, row in rows.items()} == {"5.0": "2", "500.0": "1"}
     assert f"versions of price.txt. The newest is of {rows['500.0']['Method']}." in (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("algos/*.py")), ids=lambda path: path.stem)
+def test_a_flag_that_a_run_lacks_means_to_the_report_what_it_means_to_the_script(path):
+    script, stored = load(path), {"exp_name": "", "log_dir": "runs", "log_every": 1, "eval_seed": 1}
+    meant = script.settings(script.stored_args(stored))
+    implied = scripts.implied_settings(path.stem) | stored
+    assert {name: implied[name] for name in meant} == meant
+
+
+def test_runs_from_before_a_flag_are_labelled_and_selected_by_how_they_ran(tmp_path):
+    flags = {
+        "a": {},
+        "b": {"weigh_targets": False},
+        "c": {"weigh_targets": True},
+        "d": {"weigh_targets": True, "own": 2},
+    }
+    for digest, config in flags.items():
+        folder = make_new_run(tmp_path, digest=digest, origin=digest, source=f"{digest} = 1", **config)
+        result = run_folders.read_json(folder / "result.json") | {"algorithm": "fqf_atari"}
+        (folder / "result.json").write_text(json.dumps(result))
+    unweighed = [f"x weigh_targets=false source={digest * 10}" for digest in "ab"]
+    assert list(pooled(tmp_path)[0]) == ["x own=2 weigh_targets=true", *unweighed, "x weigh_targets=true"]
+    wanted = Selection(label="Unweighed", settings={"weigh-targets": False})
+    assert [run.source[0] for run in select(wanted, run_folders.find_runs([tmp_path], [])[0])] == ["a", "b"]
 
 
 def test_scores_of_untrained_agents_are_marked(tmp_path):

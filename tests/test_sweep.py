@@ -34,7 +34,7 @@ rate = [1e-3, -1e-4]
     (home / "my suite.toml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     dry = sweep(home / "my suite.toml", "--dry-run", "--log-dir", home / "runs", cwd=home.parent)
     assert (dry.returncode, len(dry.stdout.splitlines()), (home / "runs").exists()) == (0, 8, False), dry.stderr
-    assert "1 at once need about 2.6 GB of memory" in dry.stderr
+    assert "1 at once need about 0.8 GB of memory" in dry.stderr
     subprocess.run(dry.stdout.splitlines()[0], shell=True, check=True, cwd=home)
     expected = {"exp_name": NASTY, "steps": "1000000", "sizes": [64, 64], "env_kwargs": '{"wind": true}'}
     assert (expected | {"loud": False}).items() <= results(home)[0].items()

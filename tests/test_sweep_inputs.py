@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 
 import pytest
+from harness import ROOT
 from test_sweep_helpers import command, here, home, sweep, wait_until  # noqa: F401
 
 # ruff: noqa: F811
@@ -107,15 +109,15 @@ def test_a_real_run_sees_new_data_and_has_the_hash_of_one_started_by_hand(home):
     assert (scores(home), by_hand["folder"]) == ([5, 500], f"{inputs.parent}.2")
 
 
-def test_a_module_that_came_with_a_stored_run_is_not_run(here, home):
+@pytest.mark.parametrize("flags", ["--dry-run -- --config theirs/config.json", "--no-check -- --resume theirs"])
+def test_a_module_that_came_with_a_stored_run_is_not_run(here, home, flags):
     (home / "theirs").mkdir()
     (home / "theirs" / "config.json").write_text('{"env_id": "gift:Gift-v0"}')
+    shutil.copy(ROOT / "algos" / "ppo_lunarlander.py", home)
     for folder in (home, home / "theirs"):
         (folder / "gift.py").write_text("open('opened', 'w')")
-    for flags in (["--config", "theirs/config.json"], ["--resume", "theirs"]):
-        code, _, err = here("--scripts", "stand_in.py", "--dry-run", "--", *flags)
-        assert (code, "name the environment yourself" in err, (home / "opened").exists()) == (2, True, False)
-    assert here("--scripts", "stand_in.py", "--envs", "gift:Gift-v0", "--", "--config", "theirs/config.json")[0] == 0
+    code, out, err = here("--scripts", "ppo_lunarlander.py", *flags.split())
+    assert code and "would run the module gift" in out + err and not (home / "opened").exists()
 
 
 def test_nothing_is_imported_from_a_log_folder(here, home):

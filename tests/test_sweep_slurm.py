@@ -76,6 +76,14 @@ def test_slurm_task_whose_run_is_held_does_not_succeed(home):
     assert (waiting.returncode, waiting.stdout, result.exists()) == (75, "1 unfinished\n", False)
 
 
+def test_a_task_with_too_little_memory_fails_before_it_trains(home):
+    environment, words = fake_slurm(home), ["--scripts", "dqn_cartpole", "--no-check"]
+    assert sweep(*words, "--slurm", cwd=home, environment=environment).returncode == 0
+    task = subprocess.run(batch_command(home), cwd=home, env=environment | {"SLURM_MEM_PER_NODE": "300"})
+    assert (task.returncode, list(home.glob("runs/*/config.json"))) == (1, [])
+    assert "GB of memory, and may use 0.3" in sweep(*words, "--summary", cwd=home).stdout
+
+
 @needs_slurm
 def test_a_run_that_is_warned_of_its_time_limit_is_requeued_and_goes_on(home, tmp_path):
     script, block = real_block("ppo_lunarlander", tmp_path, exp_name=NASTY, total_timesteps=1024)

@@ -34,6 +34,7 @@ def calls(home):
         ("--grid cuda_graphs true false", "--cuda-graphs is not in a run's hash"),
         ("--envs A-v0 B-v0 -- --env_id C-v0", "keep one"),
         ("--slurm --gpus-per-run 2", "a run uses one GPU"),
+        ("--seeds 1 2 --workers 2 -- --replay-bytes 1e14", "lower --workers"),
     ],
 )
 def test_what_would_lose_runs_or_waste_gpus_is_refused(here, home, words, cause):
@@ -91,6 +92,8 @@ def test_a_run_stays_finished_through_changes_that_cannot_change_it(home):
 
 
 def test_a_run_in_a_folder_of_any_name_is_found_again(home):
+    (home / "kept" / "my best: run").mkdir(parents=True)
+    (home / "kept" / "my best: run" / "origin.json").write_text('{"source": "a", "start": "", "id": "b"}')
     words = [*STAND_IN, "--", "--resume", "kept/my best: run"]
     assert "stand_in      1" in sweep(*words, cwd=home).stderr and calls(home) == (1, 1)
     assert sweep(*words, cwd=home).stdout == "1 finished\n" and calls(home) == (0, 0)
@@ -154,16 +157,21 @@ def second_release(home):
 def test_sweep_state_of_the_second_release(here, home, second_release):
     code, out, _ = here("suite.toml", "--summary")
     assert (code, out.partition("\n")[0]) == (1, "2 finished, 1 paused, 1 failed") and "cannot make Missing-v0" in out
-    before = sorted(home.glob("runs/*"))
-    ended = sweep("suite.toml", "--envs", "CartPole-v1", "coin:Coin-v0", "coin:Slow-v0", cwd=home)
-    assert (ended.returncode, ended.stdout, sorted(home.glob("runs/*"))) == (0, "3 finished\n", before), ended.stderr
     (home / "coin.py").write_text((home / "coin.py").read_text().replace("1.0", "2.0"))
     assert "4 runs, of which 1 are finished" in here("suite.toml", "--summary")[2]
 
 
-def test_a_sweep_of_newer_code_names_the_snapshot_that_goes_on_with_the_old(here, home, second_release):
-    shutil.copy(ROOT / "algos" / "dqn_cartpole.py", home / "old_ppo.py")
+def test_a_sweep_of_the_second_release_goes_on_after_its_script_has_changed(here, home, second_release):
+    shutil.copy(ROOT / "algos" / "ppo_lunarlander.py", home / "old_ppo.py")
     _, out, err = here("suite.toml", "--summary")
-    assert out == "4 unfinished\n" and "so 3 runs start anew" in err
-    snapshot = err.rpartition("give this script instead: ")[2].strip()
-    assert here("suite.toml", "--summary", "--scripts", snapshot)[1].startswith("2 finished, 1 paused")
+    assert out == "4 unfinished\n" and "so 3 runs start anew" in err and "add --earlier-code" in err
+    before = sorted(home.glob("runs/*"))
+    ended = sweep("suite.toml", "--earlier-code", "--envs", "CartPole-v1", "coin:Coin-v0", "coin:Slow-v0", cwd=home)
+    assert (ended.returncode, ended.stdout, sorted(home.glob("runs/*"))) == (0, "3 finished\n", before), ended.stderr
+
+
+def test_earlier_code_also_runs_the_seeds_that_had_not_begun(here, home):
+    assert here(*STAND_IN, "--earlier-code")[0] == 2
+    here(*STAND_IN, "--seeds", 1)
+    (home / "stand_in.py").write_text("raise SystemExit(2)")
+    assert here(*STAND_IN, "--seeds", 1, 2, "--earlier-code")[:2] == (0, "2 finished\n") and len(results(home)) == 2

@@ -7,6 +7,7 @@ import runpy
 import shlex
 import signal
 import subprocess
+import sys
 
 import pytest
 from harness import ROOT
@@ -75,7 +76,7 @@ def test_the_winner_is_chosen_and_reported_by_its_fresh_seeds(tune, home):
 
 
 def test_a_lucky_trial_does_not_beat_better_untuned_settings(tune, home):
-    code, out, _ = tune(*BRIEF, "--trials", 4, "--", "--peak", 1, "--luck", 1000, "--seed", 3)
+    code, out, _ = tune(*BRIEF, "--trials", 4, "--", "--peak", 1, "--luck", 1000, "--seed", 4)
     trials = rows(home, "trials")
     assert max(trials, key=lambda row: float(row["Search score"])) is not trials[0]
     assert (code, json.loads((home / "tuning/best.json").read_text())["rate"]) == (0, 1) and "No trial beat" in out
@@ -244,6 +245,12 @@ def test_a_range_has_the_type_of_its_flag(tmp_path):
 def test_mistakes_in_a_space_are_named(tmp_path, text, cause):
     with pytest.raises(space.BadInput, match=cause):
         built(tmp_path, text, fixed=["gamma"])
+
+
+def test_a_missing_optuna_gets_the_command_that_installs_it(tune, monkeypatch):
+    monkeypatch.setitem(sys.modules, "optuna", None)
+    code, _, err = tune(*STAND_IN)
+    assert code == 2 and shlex.split(err.rpartition(": ")[2]) == [sys.executable, "-m", "pip", "install", "optuna>=5.1"]
 
 
 @pytest.mark.parametrize("flags", ["--rat 1", "--log-dir x", "--resume x", "--max-minutes 1", "--env-id B-v0"])

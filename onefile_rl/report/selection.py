@@ -37,13 +37,13 @@ def select(wanted: Selection, runs: list[Run]) -> list[Run]:
     for what, patterns, value_of in conditions:
         runs = keep(runs, what, patterns, value_of)
     for flag, value in wanted.settings.items():
-        key, keys = flag.lstrip("-").replace("-", "_"), {key for run in runs for key in run.config}
+        key, configs = flag.lstrip("-").replace("-", "_"), [run.implied | run.config for run in runs]
+        keys = set[str]().union(*configs)
         if key not in keys:
             raise BadInput(f"no setting {flag!r}; {nearest(key, keys)}")
-        having = [run for run in runs if key in run.config]
-        runs = [run for run in having if same(run.config[key], value)]
+        runs = [run for run, config in zip(runs, configs, strict=True) if key in config and same(config[key], value)]
         if not runs:
-            found = {show(run.config[key]) for run in having}
+            found = {show(config[key]) for config in configs if key in config}
             raise BadInput(f"no finished run with {flag} = {value!r}; {nearest(show(value), found)}")
     return keep(runs, "seed", list(map(str, wanted.seeds)), lambda run: str(run.result["seed"]))
 

@@ -157,7 +157,7 @@ def limit(script: dict[str, Any], args: Any, case: Case) -> float:
     span *= getattr(args, "policy_frequency", 1)
     (short, few), (long, many) = arithmetic(first), arithmetic(first + span)
 
-    script["tune_cpu"](wide=True)
+    runpy.run_path(str(ALGOS / "sac_mujoco.py"))["tune_cpu"](torch.nn.Linear(1024, 1024))  # Not every script has it.
     matrix, best = torch.randn(1024, 1024, device=args.device), 0.0
     for _ in range(10):
         start = time.monotonic()

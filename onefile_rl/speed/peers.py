@@ -12,6 +12,7 @@ Stable-Baselines3 and sb3-contrib are in requirements-dev.txt. SBX and tianshou 
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -48,7 +49,8 @@ def run(command: list[str], cache: str | None = None) -> tuple[str, float, float
 
 def time_ours(script: Path, case: Case, options: argparse.Namespace, extra: list[str]) -> tuple[float, float]:
     """Steps a second, and peak memory. Where the whole run is timed, the compiler's cache starts empty."""
-    settings = case.settings | {"total_timesteps": case.steps, "log_every": case.warm_up or case.steps}
+    # The last step is then logged before the final state is saved.
+    settings = case.settings | {"total_timesteps": case.steps, "log_every": math.gcd(case.warm_up, case.steps)}
     settings |= {"threads": options.threads, "device": options.device}
     settings |= {"eval_every": 0, "eval_episodes": 1, "eval_max_steps": 1}
     with tempfile.TemporaryDirectory() as folder:
@@ -57,7 +59,8 @@ def time_ours(script: Path, case: Case, options: argparse.Namespace, extra: list
         if not case.warm_up:
             return json.loads(line)["steps"] / seconds, memory
         rows = [line.split(",") for line in next(Path(folder).glob("runs/*/metrics.csv")).read_text().splitlines()]
-        first, *_, last = [(int(step), float(clock)) for step, clock, tag, _ in rows if tag == "charts/SPS"]
+        times = [(int(step), float(clock)) for step, clock, tag, _ in rows if tag == "charts/SPS"]
+        first, *_, last = [each for each in times if each[0] >= case.warm_up]
         return (last[0] - first[0]) / (last[1] - first[1]), memory
 
 

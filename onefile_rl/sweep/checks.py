@@ -1,6 +1,5 @@
 """What a sweep finds out before it starts: are the flags good, and how much do the runs need?"""
 
-import contextlib
 import json
 import os
 import shutil
@@ -11,29 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from onefile_rl.runs import read_json
+from onefile_rl.memory import PROCESS_BYTES, memory_limit
 from onefile_rl.scripts import module_command
 from onefile_rl.sweep.jobs import Job
 from onefile_rl.sweep.workers import usable_cores
 from onefile_rl.user_input import BadInput
-
-PROCESS_BYTES = 6e8  # Python, torch and an environment, before any replay
-
-
-def refuse_stored_modules(job: Job) -> None:
-    """A stored id such as `module:Env-v0` must not run a module that came with the file, unless the user types it."""
-    files = [*job.paths("config"), *(folder / "config.json" for folder in job.paths("resume"))]
-    for file in files if "env-id" not in job.given else []:
-        env_id = ""
-        with contextlib.suppress(OSError, ValueError):  # The script will say what is wrong with the file.
-            env_id = str(read_json(file).get("env_id"))
-        top = env_id.rpartition(":")[0].partition(".")[0]
-        for place in map(Path, job.search_path()) if top else []:
-            if file.resolve().is_relative_to(place.resolve()) and any(each.stem == top for each in place.glob("*")):
-                problem = f"{file} would run the module {top} that lies with it in {place}"
-                raise BadInput(f"{problem}. If you trust it, name the environment yourself: {env_id}")
 
 
 def ask(job: Job) -> tuple[dict[str, Any], str]:
@@ -41,6 +22,7 @@ def ask(job: Job) -> tuple[dict[str, Any], str]:
     script, *flags = job.arguments()
     command = [*module_command("onefile_rl"), "check", os.path.abspath(script), *flags]
     command += ["--device", "cpu"]  # A login node may have no GPU.
+    command += ["--no-cuda-graphs"] if "cuda-graphs" in job.given else []
     process = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", env=job.environment()
     )
@@ -70,19 +52,35 @@ def check(jobs: list[Job]) -> dict[str, dict[str, Any]]:
     return {job.name: answers[job.script, *job.settings] for job in jobs}
 
 
-def announce(jobs: list[Job], needs: dict[str, dict[str, Any]], workers: int, log_dir: Path) -> None:
+def state_bytes(need: dict[str, Any]) -> float:
+    """A run's state holds the replay and four copies of the weights."""
+    return float(need["replay_bytes"] + 16 * need["parameters"])
+
+
+def require_memory(states: list[float]) -> None:
+    """These would run here at once. Replays fill slowly, so a run would be killed only hours later."""
+    needed, limit = sum(states) + PROCESS_BYTES * len(states), memory_limit()
+    if needed > limit:
+        problem = (
+            f"{len(states)} runs at once need about {needed / 1e9:.1f} GB of memory, and may use {limit / 1e9:.1f}"
+        )
+        raise BadInput(f"{problem}: lower --workers")
+
+
+def announce(jobs: list[Job], needs: dict[str, dict[str, Any]], workers: int, log_dir: Path, here: bool) -> None:
     if not all({"replay_bytes", "parameters"} <= set(need) for need in needs.values()):
         print("The memory and disk that the sweep needs are unknown.", file=sys.stderr)
         return
-    # A state holds the replay and four copies of the weights. A checkpoint exists twice while it is replaced.
-    states = [needs[job.name]["replay_bytes"] + 16 * needs[job.name]["parameters"] for job in jobs]
+    states = [state_bytes(needs[job.name]) for job in jobs]
     kept = sum(size for job, size in zip(jobs, states, strict=True) if "no-keep-checkpoint" not in job.given)
     largest = sorted(states, reverse=True)[:workers]
+    if here:
+        require_memory(largest)
     memory = sum(largest) + PROCESS_BYTES * len(largest)
+    # A checkpoint exists twice while it is replaced.
     disk = sum(largest) + max(kept, sum(largest)) + sum(8 * need["parameters"] for need in needs.values())
     free = shutil.disk_usage(next(path for path in (log_dir, *log_dir.absolute().parents) if path.exists())).free
-    available = psutil.virtual_memory().available
-    text = f"{len(largest)} at once need about {memory / 1e9:.1f} GB of memory ({available / 1e9:.1f} free here)"
+    text = f"{len(largest)} at once need about {memory / 1e9:.1f} GB of memory"
     print(f"{text} and up to {disk / 1e9:.2f} GB of disk, plus curves ({free / 1e9:.0f} free).", file=sys.stderr)
     if disk > free:
         advice = f"`-- --no-keep-checkpoint` drops the {kept / 1e9:.1f} GB that finished runs keep for --resume"

@@ -23,7 +23,7 @@ from onefile_rl.sweep.jobs import PAUSED, Job, freeze
 from onefile_rl.sweep.suites import check_once, merge, plan, read_suite
 from onefile_rl.sweep.summary import report_command, summarise
 from onefile_rl.sweep.workers import Workers, usable_cores, visible_gpus
-from onefile_rl.user_input import exit_code
+from onefile_rl.user_input import BadInput, exit_code
 
 
 def parse_arguments(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -41,6 +41,7 @@ def parse_arguments(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--dry-run", action="store_true", help="print the commands, and run nothing")
     add("--summary", action="store_true", help="print the scores and failures so far, and run nothing")
     add("--no-check", action="store_true", help="do not run `onefile-rl check` first; give each run one thread")
+    add("--earlier-code", action="store_true", help="use the scripts as they were before their latest change")
     slurm.add_arguments(parser)
     parser._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value
     split = argv.index("--") if "--" in argv else len(argv)
@@ -61,22 +62,36 @@ def grid_value(text: str) -> Any:
     return text
 
 
+def with_earlier_code(jobs: list[Job], sources: dict[str, bytes]) -> list[Job]:
+    """The jobs as an earlier sweep ran them, where their script has changed since. `sources` follows."""
+    found = {(job.script, snapshot) for job in jobs if (snapshot := state.earlier_code(job))}
+    snapshots = dict(sorted(found, key=lambda pair: os.path.getmtime(pair[1])))  # the newest of each script
+    if not snapshots:
+        raise BadInput("--earlier-code: none of these runs was begun in this --log-dir with other code")
+    for script, snapshot in snapshots.items():
+        print(f"In place of {script}: {snapshot}", file=sys.stderr)
+        sources[script] = snapshot.read_bytes()
+    for job in (job for job in jobs if job.script in snapshots):
+        job.snapshot = os.path.abspath(snapshots[job.script])
+    return [job.named(sources[job.script]) for job in jobs]
+
+
 def left_to_do(jobs: list[Job]) -> list[Job]:
     """The jobs with no current result. Says why any that had one must train again."""
-    known, todo, changes, snapshots = dict[str, str](), [], Counter[str](), Counter[tuple[str, Path]]()
+    known, todo, changes, edited = dict[str, str](), [], Counter[str](), Counter[str]()
     for job in jobs:
         standing = state.standing(job, known)
         if not standing.folder:
             todo.append(job)
             changes.update(standing.changes[:1])
-            if not job.file(".json").exists() and (snapshot := state.earlier_code(job)):
-                snapshots[job.script, snapshot] += 1
+            if not job.snapshot and not job.file(".json").exists() and state.earlier_code(job):
+                edited[job.script] += 1
     print(f"{len(jobs)} runs, of which {len(jobs) - len(todo)} are finished.", file=sys.stderr)
     for name, count in changes.items():
         print(f"{count} are out of date, since this has changed: {name}", file=sys.stderr)
-    for (script, snapshot), count in snapshots.items():
+    for script, count in edited.items():
         news = f"The code of {script} has changed, so {count} runs start anew, and their old folders stay."
-        print(f"{news} To keep to the old code, give this script instead: {snapshot}", file=sys.stderr)
+        print(f"{news} To go on with those instead, add --earlier-code.", file=sys.stderr)
     return todo
 
 
@@ -87,6 +102,8 @@ def sweep(options: argparse.Namespace, extra: list[str]) -> int:
     overrides["grid"] = {flag: [grid_value(value) for value in values] for flag, *values in options.grid}
     blocks, log_dir = read_suite(options.suite) if options.suite else [{}], options.log_dir
     jobs, sources = plan([merge(block, overrides) for block in blocks], extra, log_dir)
+    if options.earlier_code:
+        jobs = with_earlier_code(jobs, sources)
     if options.gpus_per_run or (options.gpus and not options.slurm):  # so that a run without its GPU fails at once
         for job in (job for job in jobs if "device" not in job.given):
             job.local = ["--device", "cuda"]
@@ -94,11 +111,9 @@ def sweep(options: argparse.Namespace, extra: list[str]) -> int:
     if options.summary or not todo:
         return 0 if options.dry_run else summarise(jobs, {}, log_dir)
 
-    for job in todo:
-        checks.refuse_stored_modules(job)
     needs = {job.name: dict[str, Any]() for job in todo} if options.no_check else checks.check(todo)
     workers = min(options.workers or (len(todo) if options.slurm else 1), len(todo))
-    checks.announce(todo, needs, workers, log_dir)
+    checks.announce(todo, needs, workers, log_dir, here=not options.slurm)
     cores = max(1, usable_cores() // min(options.workers or 1, len(jobs)))
     share = options.cpus_per_run if options.slurm else cores
     for job in todo:  # A script that wants fewer threads keeps to them, and a --threads of the user's comes later.

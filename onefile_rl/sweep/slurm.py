@@ -110,11 +110,15 @@ def saved_step(folder: Path | None) -> int:
     return int(torch.load(folder / "checkpoint.pt", map_location="cpu", weights_only=True, mmap=True)["steps"])
 
 
+def restarted() -> bool:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+
+
 def stalled(job: Job) -> bool:
     """Count a pause at the time limit. Once restarts have stopped helping, the job is marked as failed."""
-    record, restarted = state.read_record(job), int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+    record = state.read_record(job)
     step = saved_step(state.folder_of(job, record))
-    stalls = record.get("stalls", 0) + 1 if restarted and step == record.get("step") else 0
+    stalls = record.get("stalls", 0) + 1 if restarted() and step == record.get("step") else 0
     state.write_record(job, step=step, stalls=stalls)
     if stalls >= MAX_STALLS:
         cause = f"error: no progress past step {step} in {stalls} restarts; raise --time"

@@ -1,6 +1,8 @@
 """The record that each job leaves, and whether a run that it finished is still its result."""
 
+import glob
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -97,11 +99,12 @@ def changes_since_release_02(job: Job, folder: Path, start: str) -> Iterator[str
 
 
 def earlier_code(job: Job) -> Path | None:
-    """A snapshot of the job's script, with other code, that finished or paused this job."""
-    for snapshot in sorted(Path(job.log_dir, "sweep", "scripts").glob("*/*")):
-        if snapshot.name == Path(job.script).name and (then := job.named(snapshot.read_bytes())).name != job.name:
+    """The newest snapshot of the job's script, with other code, that began this job."""
+    snapshots = Path(job.log_dir, "sweep", "scripts").glob(f"*/{glob.escape(Path(job.script).name)}")
+    for snapshot in sorted(snapshots, key=os.path.getmtime, reverse=True):
+        if (then := job.named(snapshot.read_bytes())).name != job.name:
             record = read_record(then)
-            if record["finished"] or record["state"] == "paused":
+            if record["finished"] or record["state"] in ("paused", "running"):
                 return snapshot
     return None
 

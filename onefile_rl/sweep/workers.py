@@ -66,7 +66,7 @@ class Workers:
 
     def wait(self) -> list[Attempt]:
         """Let a moment pass, and give the attempts that have ended."""
-        time.sleep(0.1)
+        time.sleep(0.1 if self.running else 0.5)
         for attempt in self.running.values() if self.signals else []:
             attempt.pause()
             if self.signals.count(signal.SIGINT) > 1:

@@ -74,12 +74,13 @@ def untuned_job(options: argparse.Namespace, flags: list[str]) -> Job:
 
 
 def make_plan(options: argparse.Namespace, job: Job, source: bytes) -> Plan:
-    checks.refuse_stored_modules(job)
     answer, advice = checks.ask(job)
     if advice:
         print(advice, file=sys.stderr)
     if "settings" not in answer:
         raise BadInput(f"{job.script} did not give its settings under --dry-run, as a script of this release does")
+    if not options.slurm:
+        checks.require_memory([checks.state_bytes(answer)] * options.workers)
     base = {flag_name(name): value for name, value in answer["settings"].items()}
     fixed = {name.removeprefix("no-") for name in job.given}
     share = options.cpus_per_run if options.slurm else max(1, usable_cores() // options.workers)

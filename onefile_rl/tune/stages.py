@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from onefile_rl.files import replacing, write
-from onefile_rl.sweep import slurm
+from onefile_rl.sweep import checks, slurm
 from onefile_rl.sweep.jobs import PAUSED, Job
 from onefile_rl.sweep.workers import Workers
 from onefile_rl.tables import markdown
@@ -61,6 +61,8 @@ def conclude(study: Study, finalists: list[finals.Finalist]) -> int:
 
 def run_task(plan: Plan) -> int:
     with Workers(1, gpus=[]) as workers:
+        if not slurm.restarted():
+            checks.ask(plan.untuned)  # It refuses a node with too little memory.
         code = work(Study(plan), workers)
         return slurm.after_pause(workers) if code == PAUSED else code
 

@@ -85,6 +85,8 @@ class Watcher:
         """The nearest file of the user's on the stack, or "". None if an import or a tool is reading for itself."""
         frame: Any = sys._getframe()
         while frame:
+            if frame.f_code.co_qualname.partition(".")[0] == "source_hash":  # The script is looking for its modules.
+                return None
             if self.is_own(frame.f_code.co_filename):
                 return str(frame.f_code.co_filename)
             module = str(frame.f_globals.get("__name__"))
