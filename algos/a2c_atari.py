@@ -1087,15 +1087,20 @@ def short_hash(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:10]
 
 
+@cache
+def code_only(source: bytes) -> str:
+    """Without comments, docstrings and layout."""
+    return re.sub(r'(?ms)^ *""".*?"""$\n?|^\n', "", ast.unparse(ast.parse(source)))
+
+
 def source_hash() -> str:
-    """Of this script and the user's own modules that are loaded, without comments, docstrings and layout."""
+    """Of this script and the user's own modules that are loaded."""
     libraries = [each for each in sys.path if each.endswith("-packages") or any(Path(each).glob("*.dist-info"))]
     installed = tuple(os.path.join(os.path.abspath(each), "") for each in [*libraries, os.path.dirname(os.__file__)])
     files = {name: str(getattr(module, "__dict__", {}).get("__file__")) for name, module in sys.modules.copy().items()}
     own = {file for name, file in files.items() if not files.get(name.partition(".")[0], file).startswith(installed)}
     own = {file for file in own if file.endswith(".py") and not file.startswith(installed) and os.path.isfile(file)}
-    codes = [ast.unparse(ast.parse(each)) for each in {SOURCE, *(Path(file).read_bytes() for file in own - {__file__})}]
-    return short_hash(sorted(re.sub(r'(?ms)^ *""".*?"""$\n?|^\n', "", code) for code in codes))
+    return short_hash(sorted(map(code_only, {SOURCE, *(Path(file).read_bytes() for file in own - {__file__})})))
 
 
 def state_file(folder: Path) -> Path | None:

@@ -42,7 +42,8 @@ def explaining(advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise BadInput(f"{advice} ({type(error).__name__}: {' '.join(str(error).split())[:300]})") from error
+        cause = error if isinstance(error, BadInput) else f"{type(error).__name__}: {error}"
+        raise BadInput(f"{advice} ({' '.join(str(cause).split())[:400]})") from error
 
 
 def play(script: Any, env: gym.Env, actions: list[Any] | None = None) -> Trial:
@@ -145,12 +146,12 @@ def advice_on_environment(script: Any, args: Any) -> Iterator[str]:
             problem = f"the environment sets torch's default dtype to {torch.get_default_dtype()}"
             raise BadInput(f"{problem}: call `torch.set_default_dtype(torch.float32)` after it, in `make_env`")
         watched = watch(script, env)
-        try:
-            with explaining(f"{args.env_id} fails in random play. {API}"):
+        with explaining(f"{args.env_id} fails in random play. {API}"):
+            try:
                 first = play(script, env)
-        except BadInput:  # An observation that does not fit is the likeliest cause, and the plainer one.
-            list(advice_on_space(watched.observation_space, Trial(), watched.seen[-1:]))
-            raise
+            except Exception:  # An observation that does not fit is the plainer cause, if there is one.
+                list(advice_on_space(watched.observation_space, Trial(), watched.seen[-1:]))
+                raise
         if not np.isfinite(first.rewards).all():
             raise BadInput("a reward is NaN or infinite")
         if len(watched.seen) != len(first.observations):  # Actions are repeated, so no index is known to go on.

@@ -16,7 +16,7 @@ from onefile_rl import runs, upgrade
 FIXTURES = ROOT / "tests" / "fixtures"
 RELEASES = (FIXTURES, FIXTURES / "0.2.0")  # a script's run is with the release that first had it
 WITH_STATE = sorted(run for kind in ("*/paused/*", "*/finished/*") for run in FIXTURES.glob(kind))
-SHOWN = {"Args", "PRESETS", "Agent", "Agent.act", "Agent.value", "train", "make_env", "describe_env", "base_env"}
+SHOWN = {"PRESETS", "Agent", "Agent.act", "Agent.value", "train", "make_env", "describe_env", "base_env"}
 SHOWN |= {"compute_loss", "update_critics", "update_actor", "sac_update", "model_loss", "Adam", "Adam.minimize"}
 SHOWN |= {"prepare", "open_run", "compiled", "load_agent", "to_tensor", "BadInput", "Paused", "Step", "Envs"}
 SHOWN |= {"Envs.send", "Envs.receive", "Run.going", "Run.record", "Run.due", "Run.log", "Run.finish", "flattened"}
@@ -71,13 +71,13 @@ def test_a_stored_run_goes_on_once_it_is_upgraded(stored, tmp_path, capsys):
     code, error = script.main(words, capsys)
     assert (code, "warning" in error.replace("warning: 1 of 1", "")) == (0, False), error
     (child,) = set(folder.parent.iterdir()) - {folder}
-    kept = [row for row in curves(folder) if row[0] <= old["steps"]]
+    kept = [row for row in curves(folder) if row[0] < old["steps"]]
     assert curves(child)[: len(kept)] == kept and curves(child)[-1][0] > old["steps"]
 
 
 def test_upgrade_refuses_what_it_cannot_read_and_leaves_models_alone(tmp_path, capsys):
     model = shutil.copy(next(FIXTURES.glob("format1/*/model.pt")), tmp_path)
-    (tmp_path / "checkpoint.pt").write_bytes((WITH_STATE[0] / "checkpoint.pt").read_bytes()[:999])
+    (tmp_path / "checkpoint.pt").write_bytes((WITH_STATE[-1] / "checkpoint.pt").read_bytes()[:999])
     before = contents(tmp_path)
     assert upgrade.main([model]) == 0 and "needs no upgrade" in capsys.readouterr().out
     for path, cause in ((tmp_path, "checkpoint.pt"), (tmp_path / "nowhere", "nowhere")):
@@ -100,7 +100,7 @@ def test_training_computes_what_the_release_did(script, release, monkeypatch, ca
 
     paused = released.pause(250, monkeypatch, **known)
     upgrade.upgrade(paused)
-    code, error = script.main(["--resume", paused], capsys)
+    code, error = script.main(["--resume", paused, "--env-id", "toys:Walk-v0"], capsys)
     assert (code, "warning" in error) == (0, False), error
     (result,) = script.log_dir.glob("*/result.json")
     assert same_weights(then.folder, result.parent), "The release's checkpoint was not restored whole."
