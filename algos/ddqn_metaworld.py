@@ -93,6 +93,10 @@ class Args:
     # let `relative` and `grasp` show the second object of hammer, stick-push and stick-pull
     second_object: bool = field(default=True, metadata={"before": False})
     action_repeat: PositiveInt = 1  # simulator steps that an action lasts
+    normalize_observations: bool = False  # standardise observations by their running mean and deviation
+    normalize_rewards: bool = False  # divide rewards by the running deviation of the discounted return
+    # the normalisers keep every value seen within about this size; None: no such limit, as in CleanRL
+    normalize_range: PositiveFloat | None = field(default=5.0, metadata={"before": None})
     reward_scale: PositiveFloat = 1.0  # multiplies the rewards that are learned from
     # simulator steps in a task's training episodes; evaluation's have 500
     horizon: Annotated[int, pydantic.Field(ge=1, le=500)] = 500
@@ -195,7 +199,8 @@ PRESETS = {
     ),
 }
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
-ACTING = {"observation", "second_object", "action_repeat", "bins", "factored"}
+ACTING = {"normalize_observations", "normalize_rewards", "normalize_range"}
+ACTING |= {"observation", "second_object", "action_repeat", "bins", "factored", "reward_scale"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "start_e", "end_e", "epsilon_decay", "save_every", "anneal_fraction", "tau"}
 ADJUSTABLE |= {"batch_size", "train_frequency", "gradient_steps"}
@@ -204,6 +209,7 @@ ADJUSTABLE |= {"batch_size", "train_frequency", "gradient_steps"}
 def idle_flags(args: Args) -> dict[str, bool]:
     """Whether each of these flags does nothing, given the others."""
     idle = dict.fromkeys(["start_e", "epsilon_decay", "epsilon_frequency"], bool(args.init_from))
+    idle["reward_scale"] = args.normalize_rewards
     return idle | {"box_position": args.vary_positions or args.env_id != "button-press-v3"}
 
 
@@ -227,21 +233,23 @@ class Agent(nn.Module):
             norm = nn.LayerNorm(outputs) if args.layer_norm else nn.Identity()
             self.body.extend([nn.Linear(inputs, outputs), norm, nn.ReLU()])
         self.last = nn.Linear(sizes[-1], self.heads * self.choices)
+        self.moments = Normalizer(args, args.normalize_observations, observation_size)
+        self.return_moments = Normalizer(args, args.normalize_rewards)
 
     def forward(self, observations: Tensor) -> Tensor:
         """Every choice's value [B, H, choices]."""
-        return self.last(self.body(observations.float())).unflatten(1, (self.heads, self.choices))
+        return self.last(self.body(self.moments(observations))).unflatten(1, (self.heads, self.choices))
 
     def q(self, observations: Tensor, actions: Tensor) -> Tensor:
         """The value [B] of actions [B, H]: the mean over heads. It reads only their rows of the last layer."""
         if self.args.factored:  # so few rows that picking them out would cost more than it saves
             return self(observations).gather(2, actions[:, :, None]).mean(dim=(1, 2))
         weight, bias = F.embedding(actions[:, 0], self.last.weight), self.last.bias.gather(0, actions[:, 0])
-        return (self.body(observations) * weight).sum(dim=1) + bias
+        return (self.body(self.moments(observations)) * weight).sum(dim=1) + bias
 
     @torch.no_grad()
     def greedy(self, observations: np.ndarray) -> np.ndarray:
-        return self(to_tensor(observations, self)).argmax(dim=2).cpu().numpy()
+        return self(to_tensor(self.moments.shift(observations), self)).argmax(dim=2).cpu().numpy()
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
         """From choices [B, H] to the environment's actions. Jointly, the first dimension is the lowest digit."""
@@ -261,7 +269,8 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def value(self, observations: np.ndarray) -> np.ndarray:
-        return self(to_tensor(observations, self)).amax(dim=2).mean(dim=1).cpu().numpy()
+        values = self(to_tensor(self.moments.shift(observations), self)).amax(dim=2).mean(dim=1)
+        return (values * self.return_moments.scale() / self.args.reward_scale).cpu().numpy()
 
 
 class Batch(NamedTuple):
@@ -279,7 +288,7 @@ def td_target(args: Args, agent: Agent, target: Agent, batch: Batch) -> Tensor:
         next_q = target.q(batch.next_observation, agent(batch.next_observation).argmax(dim=2))
     else:
         next_q = target(batch.next_observation).amax(dim=2).mean(dim=1)
-    return batch.reward + batch.discount * next_q
+    return batch.reward / agent.return_moments.scale() + batch.discount * next_q
 
 
 def compute_loss(args: Args, agent: Agent, target: Agent, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
@@ -314,18 +323,21 @@ def explore(args: Args, agent: Agent, observations: np.ndarray, step: int, rng: 
 def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback | None = None) -> dict[str, Any]:
     args, agent = prepare(args, env_factory)
     target = copy.deepcopy(agent).requires_grad_(False)
+    target.moments = agent.moments
     optimizer = Adam(agent.parameters(), args.learning_rate)
+    discounted = np.zeros(args.num_envs, np.float32)  # each episode's return so far, to normalise rewards
     rng = np.random.default_rng(args.seed)
     replay = Replay(args, agent.observation_size, agent.heads)
     envs = Envs(args)
     learn = compiled(args, partial(update, args, agent, target, optimizer))
 
     checkpointed = {"agent": agent, "target": target, "optimizer": optimizer, "rng": rng, "replay": vars(replay)}
-    checkpointed |= {"envs": envs}
+    checkpointed |= {"discounted": discounted, "envs": envs}
     with closing(envs), open_run(args, checkpointed, callback) as run:
         tune_cpu(agent)
         run.goals["stop_at_success"] = "success_rate"
         while run.going():
+            agent.moments.see_observations(envs.observations)
             actions = explore(args, agent, envs.observations, run.step, rng)
             envs.send(agent.decode(actions))
             if run.step >= args.learning_starts and run.due(args.train_frequency):
@@ -334,7 +346,8 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
                 for _ in range(run.due(args.train_frequency) * args.gradient_steps):
                     run.losses = learn(replay.sample(args.batch_size, rng, agent))
             step = envs.receive()
-            replay.add(step, actions)
+            agent.return_moments.see_rewards(step.reward * args.reward_scale, step, discounted)
+            replay.add(agent.moments.shift_step(step), actions)
             run.record(step)
             for info, ended in zip(step.next_info, step.terminated | step.truncated, strict=True):
                 if ended and "succeeded" in info:
@@ -560,6 +573,63 @@ def to_bounds(actions: np.ndarray, low: Sequence[float], high: Sequence[float], 
     shape, dtype = form or ([len(low)], "float32")
     scaled = (np.add(low, high) / 2 + actions * np.subtract(high, low) / 2).clip(low, high)
     return (scaled if "float" in dtype else scaled.round()).astype(dtype).reshape(*np.shape(actions)[:-1], *shape)
+
+
+# ==== Normalisers ====
+
+
+class Normalizer(nn.Module):
+    """Brings observations, or returns, to a size near 1 whatever their units. Unless `enabled`, it changes nothing.
+
+    Its statistics are buffers, so they travel with the model.
+    """
+
+    def __init__(self, args: Args, enabled: bool, *shape: int) -> None:
+        super().__init__()
+        self.args, self.enabled = args, enabled
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.mean, self.variance = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
+        self.origin, self.peak = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(shape))
+
+    def forward(self, shifted: Tensor) -> Tensor:
+        return ((shifted - self.mean) / self.scale()).clamp(-10, 10) if self.enabled else shifted.float()
+
+    def scale(self) -> Tensor:
+        """The deviation, but never so far below the largest value seen that a rare one would become huge."""
+        with_epsilon = (self.variance + 1e-8).sqrt()  # which suits only some units
+        if self.args.normalize_range is None:
+            return with_epsilon
+        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, with_epsilon)
+
+    def shift(self, observations: np.ndarray) -> np.ndarray:
+        """Measured from the first observation. This comes before any cast to float32, in which 1e8 + 1 is 1e8."""
+        return observations - self.origin.cpu().numpy() if self.enabled else observations
+
+    def shift_step(self, step: "Step") -> "Step":
+        before, after = self.shift(step.observation), self.shift(step.next_observation)
+        return step._replace(observation=before, next_observation=after) if self.enabled else step
+
+    def see_observations(self, observations: np.ndarray) -> None:
+        if self.enabled:
+            if not self.count:
+                self.origin.copy_(torch.from_numpy(observations[0].astype(np.float32)))
+            self.update(self.shift(observations))
+
+    def see_rewards(self, rewards: np.ndarray, step: "Step", discounted: np.ndarray) -> None:
+        """`discounted` holds each episode's discounted return so far, and is changed in place."""
+        if self.enabled:
+            discounted[:] = self.args.gamma * discounted + rewards.astype(np.float32)
+            self.update(discounted)
+            discounted[step.terminated | step.truncated] = 0
+
+    def update(self, values: np.ndarray) -> None:
+        """Join these rows' mean and variance to those of all before (Chan et al. 1979)."""
+        rows = torch.from_numpy(values.astype(np.float32)).to(self.mean.device)
+        self.count.add_(len(rows))
+        share, change = len(rows) / self.count, rows.mean(dim=0) - self.mean
+        self.mean.add_(share * change)
+        self.variance.lerp_(rows.var(dim=0, correction=0) + (1 - share) * change.square(), share)
+        self.peak.clamp_(min=rows.abs().amax(dim=0))
 
 
 # ==== Adam ====
@@ -961,8 +1031,14 @@ def load_agent(path: str | Path, device: str = "cpu") -> Agent:
     """A saved agent, whose `act` and `value` take numpy batches of the observations that `make_env` gives."""
     saved = load(path)
     agent = Agent(stored_args(saved["settings"]), **saved["spaces"])
-    agent.load_state_dict(saved["weights"])
+    set_weights(agent, saved["weights"])
     return agent.to(device).eval()
+
+
+def set_weights(agent: Agent, weights: dict[str, Tensor]) -> None:
+    """A buffer that the model lacks, such as one that you have added since, keeps its first value."""
+    buffers = {name: value for name, value in agent.named_buffers() if name in agent.state_dict()}
+    agent.load_state_dict(buffers | weights)
 
 
 def snapshot(item: Any, key: str, seen: dict[int, Any]) -> tuple[Any, ...]:
@@ -1426,7 +1502,7 @@ def prepare(args: Args, env_factory: EnvFactory | None = None) -> tuple[Args, Ag
     if path:
         require(saved["spaces"].items() <= spaces.items(), f"{path} is for {saved['spaces']}, not for {spaces}")
         with refusing(f"{path} does not fit these settings", RuntimeError):
-            agent.load_state_dict(saved["weights"])
+            set_weights(agent, saved["weights"])
     if args.compile and not (args.evaluate or args.dry_run):
         say("compiling: the first time, this can take a minute")
         torch.compiler.reset()  # Earlier runs in this process would count toward its limit of recompilations.

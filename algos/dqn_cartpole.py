@@ -91,6 +91,10 @@ class Args:
 
     # Learning
     hidden_sizes: tuple[Size, ...] = (120, 84)  # layer widths of the network
+    normalize_observations: bool = False  # standardise observations by their running mean and deviation
+    normalize_rewards: bool = False  # divide rewards by the running deviation of the discounted return
+    # the normalisers keep every value seen within about this size; None: no such limit, as in CleanRL
+    normalize_range: PositiveFloat | None = field(default=5.0, metadata={"before": None})
     dueling: bool = False  # learn the state's value apart from each action's advantage
     double_q: bool = False  # the online network picks the next action
     gamma: Fraction = 0.99  # discount factor of future rewards
@@ -159,7 +163,7 @@ PRESETS = {
     ),
 }
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
-ACTING: set[str] = set()
+ACTING = {"normalize_observations", "normalize_rewards", "normalize_range"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "anneal_fraction", "batch_size", "train_frequency", "gradient_steps"}
 ADJUSTABLE |= {"target_network_frequency", "start_e", "end_e", "exploration_steps"}
@@ -183,10 +187,12 @@ class Agent(nn.Module):
             self.body.extend([nn.Linear(inputs, outputs), nn.ReLU()])
         self.last = nn.Linear(sizes[-1], num_actions)
         self.state_value = nn.Linear(sizes[-1], 1) if args.dueling else None
+        self.moments = Normalizer(args, args.normalize_observations, observation_size)
+        self.return_moments = Normalizer(args, args.normalize_rewards)
 
     def forward(self, observations: Tensor) -> Tensor:
         """Each action's value [B, A]."""
-        features = self.body(observations.float())
+        features = self.body(self.moments(observations))
         if self.state_value is None:
             return self.last(features)
         advantages = self.last(features)  # Wang et al. 2015, arXiv 1511.06581, eq. 9
@@ -194,11 +200,12 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def act(self, observations: np.ndarray) -> np.ndarray:
-        return self(to_tensor(observations, self)).argmax(dim=1).cpu().numpy()
+        return self(to_tensor(self.moments.shift(observations), self)).argmax(dim=1).cpu().numpy()
 
     @torch.no_grad()
     def value(self, observations: np.ndarray) -> np.ndarray:
-        return self(to_tensor(observations, self)).amax(dim=1).cpu().numpy()
+        values = self(to_tensor(self.moments.shift(observations), self)).amax(dim=1)
+        return (values * self.return_moments.scale()).cpu().numpy()
 
 
 def compute_loss(args: Args, agent: Agent, target: Agent, batch: "Batch") -> tuple[Tensor, dict[str, Tensor]]:
@@ -208,7 +215,7 @@ def compute_loss(args: Args, agent: Agent, target: Agent, batch: "Batch") -> tup
         next_q = target(batch.next_observation)
         chooser = agent(batch.next_observation) if args.double_q else next_q  # van Hasselt et al. 2015, eq. 4
         best = chooser.argmax(dim=1, keepdim=True)
-        targets = batch.reward + batch.discount * next_q.gather(1, best).squeeze(1)
+        targets = batch.reward / agent.return_moments.scale() + batch.discount * next_q.gather(1, best).squeeze(1)
     loss = F.mse_loss(q, targets)
     return loss, {"td_loss": loss, "q_values": q.mean()}
 
@@ -232,17 +239,20 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
     target = copy.deepcopy(agent).requires_grad_(False)
     optimizer = Adam(agent.parameters(), args.learning_rate)
     replay = Replay(args, agent.observation_size, action_size=1)
+    discounted = np.zeros(args.num_envs, np.float32)  # each episode's return so far, to normalise rewards
     rng = np.random.default_rng(args.seed)
     envs = Envs(args, processes=args.async_envs)
     learn = compiled(args, partial(update, args, agent, target, optimizer))
 
     checkpointed = {"agent": agent, "target": target, "optimizer": optimizer, "replay": vars(replay), "rng": rng}
-    checkpointed |= {"envs": envs}
+    checkpointed |= {"discounted": discounted, "envs": envs}
     with closing(envs), open_run(args, checkpointed, callback) as run:
         while run.going():
+            agent.moments.see_observations(envs.observations)
             envs.send(explore(args, agent, envs.observations, run.step, rng))
             step = envs.receive()
-            replay.add(step, step.action[:, None])
+            agent.return_moments.see_rewards(step.reward, step, discounted)
+            replay.add(agent.moments.shift_step(step), step.action[:, None])
             run.record(step)
             if run.step <= args.learning_starts:
                 continue
@@ -359,6 +369,63 @@ def describe_observations(env: gym.Env) -> dict[str, Any]:
     require(len(env.observation_space.shape or ()) == 1, "`make_env` must give vectors: call `flattened` last")
     size, order = gym.spaces.flatdim(env.observation_space), env.get_wrapper_attr("observation_layout")
     return {"observation_size": size} | ({"layout": order} if "," in order else {})
+
+
+# ==== Normalisers ====
+
+
+class Normalizer(nn.Module):
+    """Brings observations, or returns, to a size near 1 whatever their units. Unless `enabled`, it changes nothing.
+
+    Its statistics are buffers, so they travel with the model.
+    """
+
+    def __init__(self, args: Args, enabled: bool, *shape: int) -> None:
+        super().__init__()
+        self.args, self.enabled = args, enabled
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.mean, self.variance = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
+        self.origin, self.peak = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(shape))
+
+    def forward(self, shifted: Tensor) -> Tensor:
+        return ((shifted - self.mean) / self.scale()).clamp(-10, 10) if self.enabled else shifted.float()
+
+    def scale(self) -> Tensor:
+        """The deviation, but never so far below the largest value seen that a rare one would become huge."""
+        with_epsilon = (self.variance + 1e-8).sqrt()  # which suits only some units
+        if self.args.normalize_range is None:
+            return with_epsilon
+        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, with_epsilon)
+
+    def shift(self, observations: np.ndarray) -> np.ndarray:
+        """Measured from the first observation. This comes before any cast to float32, in which 1e8 + 1 is 1e8."""
+        return observations - self.origin.cpu().numpy() if self.enabled else observations
+
+    def shift_step(self, step: "Step") -> "Step":
+        before, after = self.shift(step.observation), self.shift(step.next_observation)
+        return step._replace(observation=before, next_observation=after) if self.enabled else step
+
+    def see_observations(self, observations: np.ndarray) -> None:
+        if self.enabled:
+            if not self.count:
+                self.origin.copy_(torch.from_numpy(observations[0].astype(np.float32)))
+            self.update(self.shift(observations))
+
+    def see_rewards(self, rewards: np.ndarray, step: "Step", discounted: np.ndarray) -> None:
+        """`discounted` holds each episode's discounted return so far, and is changed in place."""
+        if self.enabled:
+            discounted[:] = self.args.gamma * discounted + rewards.astype(np.float32)
+            self.update(discounted)
+            discounted[step.terminated | step.truncated] = 0
+
+    def update(self, values: np.ndarray) -> None:
+        """Join these rows' mean and variance to those of all before (Chan et al. 1979)."""
+        rows = torch.from_numpy(values.astype(np.float32)).to(self.mean.device)
+        self.count.add_(len(rows))
+        share, change = len(rows) / self.count, rows.mean(dim=0) - self.mean
+        self.mean.add_(share * change)
+        self.variance.lerp_(rows.var(dim=0, correction=0) + (1 - share) * change.square(), share)
+        self.peak.clamp_(min=rows.abs().amax(dim=0))
 
 
 # ==== Adam ====
@@ -745,8 +812,14 @@ def load_agent(path: str | Path, device: str = "cpu") -> Agent:
     """A saved agent, whose `act` and `value` take numpy batches of the observations that `make_env` gives."""
     saved = load(path)
     agent = Agent(stored_args(saved["settings"]), **saved["spaces"])
-    agent.load_state_dict(saved["weights"])
+    set_weights(agent, saved["weights"])
     return agent.to(device).eval()
+
+
+def set_weights(agent: Agent, weights: dict[str, Tensor]) -> None:
+    """A buffer that the model lacks, such as one that you have added since, keeps its first value."""
+    buffers = {name: value for name, value in agent.named_buffers() if name in agent.state_dict()}
+    agent.load_state_dict(buffers | weights)
 
 
 def snapshot(item: Any, key: str, seen: dict[int, Any]) -> tuple[Any, ...]:
@@ -1210,7 +1283,7 @@ def prepare(args: Args, env_factory: EnvFactory | None = None) -> tuple[Args, Ag
     if path:
         require(saved["spaces"].items() <= spaces.items(), f"{path} is for {saved['spaces']}, not for {spaces}")
         with refusing(f"{path} does not fit these settings", RuntimeError):
-            agent.load_state_dict(saved["weights"])
+            set_weights(agent, saved["weights"])
     if args.compile and not (args.evaluate or args.dry_run):
         say("compiling: the first time, this can take a minute")
         torch.compiler.reset()  # Earlier runs in this process would count toward its limit of recompilations.

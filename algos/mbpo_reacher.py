@@ -97,7 +97,10 @@ class Args:
     hidden_sizes: tuple[Size, ...] = (64, 64)  # layer widths of the actor, and of each critic
     activation: Literal["ReLU", "SiLU"] = "ReLU"  # activation function of actor and critics
     layer_norm: bool = False  # layer normalisation in the critics
-    normalize_observations: bool = False  # standardise observations for actor and critics
+    normalize_observations: bool = False  # standardise observations by their running mean and deviation
+    normalize_rewards: bool = False  # divide rewards by the running deviation of the discounted return
+    # the normalisers keep every value seen within about this size; None: no such limit, as in CleanRL
+    normalize_range: PositiveFloat | None = field(default=5.0, metadata={"before": None})
     log_std_range: tuple[float, float] = (-7.0, 2.0)  # bounds of the policy's log standard deviation
     gamma: Fraction = 0.995  # discount factor of future rewards
     tau: Fraction = 0.005  # share of the critics mixed into their targets at each update
@@ -216,6 +219,7 @@ PRESETS = {
         activation="SiLU",
         layer_norm=True,
         normalize_observations=True,
+        normalize_range=None,
         gamma=0.99,
         tau=0.02,
         alpha=0.1,
@@ -248,7 +252,7 @@ PRESETS = {
     ),
 }
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
-ACTING = {"normalize_observations", "layer_norm", "activation"}
+ACTING = {"normalize_observations", "normalize_rewards", "normalize_range", "layer_norm", "activation"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "q_lr", "alpha_lr", "model_lr", "target_entropy", "model_ratio", "rollout_length"}
 ADJUSTABLE |= {"anneal_fraction", "tau", "batch_size", "train_frequency", "gradient_steps"}
@@ -328,7 +332,8 @@ class Agent(nn.Module):
         require((args.num_elites or 0) <= args.ensemble_size, "--num-elites exceeds --ensemble-size")
         require(all(a < b for a, b in (args.log_std_range, args.model_log_std_range)), "a log-std range must rise")
         self.args, self.observation_size, self.low, self.high, self.form = args, observation_size, low, high, form
-        self.moments = RunningMoments(observation_size)
+        self.moments = Normalizer(args, args.normalize_observations, observation_size)
+        self.return_moments = Normalizer(args, args.normalize_rewards)
         activation = getattr(nn, args.activation)
         self.actor = mlp([observation_size, *args.hidden_sizes, 2 * len(low)], nn.Linear, activation)
         sizes = [observation_size + len(low), *args.hidden_sizes, 1]
@@ -336,32 +341,31 @@ class Agent(nn.Module):
         self.log_alpha_factor = nn.Parameter(torch.zeros(()))  # the temperature is args.alpha times its exponential
         self.model = Ensemble(args, observation_size, len(low))
 
-    def inputs(self, observations: Tensor) -> Tensor:
-        return self.moments(observations) if self.args.normalize_observations else observations.float()
-
     def sample(self, observations: Tensor) -> tuple[Tensor, Tensor]:
         """Squashed Gaussian actions [B, A] and their log densities [B] (Haarnoja et al. 2018, appendix C)."""
-        mean, log_std = self.actor(self.inputs(observations)).chunk(2, dim=1)
+        mean, log_std = self.actor(self.moments(observations)).chunk(2, dim=1)
         log_std, noise = log_std.clamp(*self.args.log_std_range), torch.randn_like(mean)
         unsquashed = mean + log_std.exp() * noise
         log_slope = 2 * (math.log(2) - unsquashed - F.softplus(-2 * unsquashed))  # log(1 - tanh^2), without overflow
         return unsquashed.tanh(), (-noise.square() / 2 - log_std - math.log(2 * math.pi) / 2 - log_slope).sum(dim=1)
 
     def greedy(self, observations: Tensor) -> Tensor:
-        return self.actor(self.inputs(observations)).chunk(2, dim=1)[0].tanh()
+        return self.actor(self.moments(observations)).chunk(2, dim=1)[0].tanh()
 
     def q_values(self, critics: nn.Module, observations: Tensor, actions: Tensor) -> Tensor:
         """Both critics' values [2, B]."""
-        return critics(torch.cat([self.inputs(observations), actions], dim=1)).squeeze(2)
+        return critics(torch.cat([self.moments(observations), actions], dim=1)).squeeze(2)
 
     @torch.no_grad()
     def act(self, observations: np.ndarray) -> np.ndarray:
-        return to_bounds(self.greedy(to_tensor(observations, self)).cpu().numpy(), self.low, self.high, self.form)
+        rows = to_tensor(self.moments.shift(observations), self)
+        return to_bounds(self.greedy(rows).cpu().numpy(), self.low, self.high, self.form)
 
     @torch.no_grad()
     def value(self, observations: np.ndarray) -> np.ndarray:
-        rows = to_tensor(observations, self)
-        return self.q_values(self.critics, rows, self.greedy(rows)).amin(dim=0).cpu().numpy()
+        rows = to_tensor(self.moments.shift(observations), self)
+        values = self.q_values(self.critics, rows, self.greedy(rows)).amin(dim=0)
+        return (values * self.return_moments.scale()).cpu().numpy()
 
 
 # ==== MBPO: the model ====
@@ -451,6 +455,7 @@ def soft_target(batch: Transitions, next_q: Tensor, next_log_prob: Tensor, alpha
 def sac_update(args: Args, agent: Agent, target: nn.Module, optimizers: dict[str, "Adam"], batch: Transitions) -> Any:
     """One step each for critics (eq. 5), actor (eq. 9) and temperature (eq. 18). Returns values to log."""
     with torch.no_grad():
+        batch = batch._replace(reward=batch.reward / agent.return_moments.scale())
         alpha = args.alpha * (agent.log_alpha_factor * args.autotune).exp()
         next_action, next_log_prob = agent.sample(batch.next_observation)
         next_q = agent.q_values(target, batch.next_observation, next_action)
@@ -488,6 +493,7 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
     require(args.buffer_size > 1, "--buffer-size must hold a step to fit the model on, and one to judge it by")
     real = Replay(agent, args.buffer_size)
     imagined = Replay(agent, args.model_buffer_size)
+    discounted = np.zeros(args.num_envs, np.float32)  # each episode's return so far, to normalise rewards
     rng = np.random.default_rng(args.seed)
     envs = Envs(args, processes=args.async_envs)
     update = compiled(args, lambda rows: sac_update(args, agent, target, optimizers, unpack(agent, rows)))
@@ -515,16 +521,15 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
             run.losses |= update(to_tensor(rows, agent)) | {"model/share": count / args.batch_size}
 
     checkpointed = {"agent": agent, "target": target, "optimizers": optimizers, "model_optimizer": model_optimizer}
-    checkpointed |= {"real": vars(real), "imagined": vars(imagined), "rng": rng, "envs": envs}
+    checkpointed |= {"real": vars(real), "imagined": vars(imagined), "rng": rng, "discounted": discounted, "envs": envs}
     with closing(envs), open_run(args, checkpointed, callback) as run:
         tune_cpu(agent)
         optimizers["alpha"].rate.fill_(args.alpha_lr)  # as --resume may change these two
         model_optimizer.param_groups[0]["lr"] = args.model_lr
         while run.going():
-            observations = to_tensor(envs.observations, agent)
+            agent.moments.see_observations(envs.observations)
+            observations = to_tensor(agent.moments.shift(envs.observations), agent)
             learning = run.step >= max(args.learning_starts, 2)  # the model needs a step to fit, and one to judge by
-            if args.normalize_observations:
-                agent.moments.update(observations)
             if learning or args.init_from:
                 with torch.no_grad():
                     actions = explore(observations).cpu().numpy()
@@ -533,7 +538,8 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
             envs.send(to_bounds(actions, agent.low, agent.high, agent.form))
             if learning:
                 learn()
-            step = envs.receive()
+            step = agent.moments.shift_step(envs.receive())
+            agent.return_moments.see_rewards(step.reward, step, discounted)
             real.add([step.observation, actions, step.reward, step.next_observation, step.terminated])
             run.record(step)
         return run.finish()
@@ -638,6 +644,63 @@ def to_bounds(actions: np.ndarray, low: Sequence[float], high: Sequence[float], 
     return (scaled if "float" in dtype else scaled.round()).astype(dtype).reshape(*np.shape(actions)[:-1], *shape)
 
 
+# ==== Normalisers ====
+
+
+class Normalizer(nn.Module):
+    """Brings observations, or returns, to a size near 1 whatever their units. Unless `enabled`, it changes nothing.
+
+    Its statistics are buffers, so they travel with the model.
+    """
+
+    def __init__(self, args: Args, enabled: bool, *shape: int) -> None:
+        super().__init__()
+        self.args, self.enabled = args, enabled
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.mean, self.variance = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
+        self.origin, self.peak = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(shape))
+
+    def forward(self, shifted: Tensor) -> Tensor:
+        return ((shifted - self.mean) / self.scale()).clamp(-10, 10) if self.enabled else shifted.float()
+
+    def scale(self) -> Tensor:
+        """The deviation, but never so far below the largest value seen that a rare one would become huge."""
+        with_epsilon = (self.variance + 1e-8).sqrt()  # which suits only some units
+        if self.args.normalize_range is None:
+            return with_epsilon
+        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, with_epsilon)
+
+    def shift(self, observations: np.ndarray) -> np.ndarray:
+        """Measured from the first observation. This comes before any cast to float32, in which 1e8 + 1 is 1e8."""
+        return observations - self.origin.cpu().numpy() if self.enabled else observations
+
+    def shift_step(self, step: "Step") -> "Step":
+        before, after = self.shift(step.observation), self.shift(step.next_observation)
+        return step._replace(observation=before, next_observation=after) if self.enabled else step
+
+    def see_observations(self, observations: np.ndarray) -> None:
+        if self.enabled:
+            if not self.count:
+                self.origin.copy_(torch.from_numpy(observations[0].astype(np.float32)))
+            self.update(self.shift(observations))
+
+    def see_rewards(self, rewards: np.ndarray, step: "Step", discounted: np.ndarray) -> None:
+        """`discounted` holds each episode's discounted return so far, and is changed in place."""
+        if self.enabled:
+            discounted[:] = self.args.gamma * discounted + rewards.astype(np.float32)
+            self.update(discounted)
+            discounted[step.terminated | step.truncated] = 0
+
+    def update(self, values: np.ndarray) -> None:
+        """Join these rows' mean and variance to those of all before (Chan et al. 1979)."""
+        rows = torch.from_numpy(values.astype(np.float32)).to(self.mean.device)
+        self.count.add_(len(rows))
+        share, change = len(rows) / self.count, rows.mean(dim=0) - self.mean
+        self.mean.add_(share * change)
+        self.variance.lerp_(rows.var(dim=0, correction=0) + (1 - share) * change.square(), share)
+        self.peak.clamp_(min=rows.abs().amax(dim=0))
+
+
 # ==== Adam ====
 
 
@@ -674,29 +737,6 @@ class Adam(nn.Module):
                 if self.weight_decay:
                     weight.mul_(1 - self.rate * self.weight_decay)
                 weight.sub_(part.view_as(weight))
-
-
-# ==== Running moments ====
-
-
-class RunningMoments(nn.Module):
-    """The mean and variance of all rows seen (Chan et al. 1979). They are buffers, so they travel with the model."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
-        self.mean = nn.Buffer(torch.zeros(shape))
-        self.variance = nn.Buffer(torch.ones(shape))
-
-    def update(self, rows: Tensor) -> None:
-        self.count.add_(len(rows))
-        rows = rows.float()
-        share, shift = len(rows) / self.count, rows.mean(dim=0) - self.mean
-        self.mean.add_(share * shift)
-        self.variance.lerp_(rows.var(dim=0, correction=0) + (1 - share) * shift.square(), share)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return ((rows - self.mean) / (self.variance + 1e-8).sqrt()).clamp(-10, 10)
 
 
 # ==== CPU tuning ====
@@ -1060,8 +1100,14 @@ def load_agent(path: str | Path, device: str = "cpu") -> Agent:
     """A saved agent, whose `act` and `value` take numpy batches of the observations that `make_env` gives."""
     saved = load(path)
     agent = Agent(stored_args(saved["settings"]), **saved["spaces"])
-    agent.load_state_dict(saved["weights"])
+    set_weights(agent, saved["weights"])
     return agent.to(device).eval()
+
+
+def set_weights(agent: Agent, weights: dict[str, Tensor]) -> None:
+    """A buffer that the model lacks, such as one that you have added since, keeps its first value."""
+    buffers = {name: value for name, value in agent.named_buffers() if name in agent.state_dict()}
+    agent.load_state_dict(buffers | weights)
 
 
 def snapshot(item: Any, key: str, seen: dict[int, Any]) -> tuple[Any, ...]:
@@ -1525,7 +1571,7 @@ def prepare(args: Args, env_factory: EnvFactory | None = None) -> tuple[Args, Ag
     if path:
         require(saved["spaces"].items() <= spaces.items(), f"{path} is for {saved['spaces']}, not for {spaces}")
         with refusing(f"{path} does not fit these settings", RuntimeError):
-            agent.load_state_dict(saved["weights"])
+            set_weights(agent, saved["weights"])
     if args.compile and not (args.evaluate or args.dry_run):
         say("compiling: the first time, this can take a minute")
         torch.compiler.reset()  # Earlier runs in this process would count toward its limit of recompilations.

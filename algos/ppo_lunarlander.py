@@ -88,8 +88,10 @@ class Args:
     async_envs: bool = False  # give each environment a process, which pays only if it is slow
     num_steps: Rows = 1024  # steps of each environment in a rollout
     hidden_sizes: tuple[Size, ...] = (64, 64)  # layer widths of the actor, and of the critic
-    normalize_observations: bool = False  # standardise observations by their running mean and variance
+    normalize_observations: bool = False  # standardise observations by their running mean and deviation
     normalize_rewards: bool = False  # divide rewards by the running deviation of the discounted return
+    # the normalisers keep every value seen within about this size; None: no such limit, as in CleanRL
+    normalize_range: PositiveFloat | None = field(default=5.0, metadata={"before": None})
     reward_scale: PositiveFloat = 1.0  # multiplies the rewards that are learned from
 
     # Learning
@@ -163,6 +165,7 @@ PRESETS = {
         num_steps=2048,
         normalize_observations=True,
         normalize_rewards=True,
+        normalize_range=None,
         gamma=0.99,
         gae_lambda=0.95,
         clip_vloss=True,
@@ -174,7 +177,7 @@ PRESETS = {
     ),
 }
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
-ACTING = {"normalize_observations", "normalize_rewards"}
+ACTING = {"normalize_observations", "normalize_rewards", "normalize_range", "reward_scale"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "ent_coef", "vf_coef", "clip_coef", "update_epochs", "minibatch_size", "target_kl"}
 ADJUSTABLE |= {"anneal_lr"}
@@ -209,11 +212,11 @@ class Agent(nn.Module):
         self.actor = mlp([observation_size, *args.hidden_sizes, self.absent.numel()], last_gain=0.01)
         self.critic = mlp([observation_size, *args.hidden_sizes, 1], last_gain=1.0)
         self.log_std = nn.Parameter(torch.zeros(self.absent.numel()), requires_grad=not discrete)
-        self.observation_moments, self.return_moments = RunningMoments(observation_size), RunningMoments()
+        self.observation_moments = Normalizer(args, args.normalize_observations, observation_size)
+        self.return_moments = Normalizer(args, args.normalize_rewards)
 
     def inputs(self, observations: np.ndarray) -> Tensor:
-        rows = to_tensor(observations, self).float()
-        return self.observation_moments(rows) if self.args.normalize_observations else rows
+        return self.observation_moments(to_tensor(self.observation_moments.shift(observations), self))
 
     def outputs(self, inputs: Tensor) -> Tensor:
         """The means of a Box action, the logits of one choice, or those of several [B, dimensions, most choices]."""
@@ -245,7 +248,8 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def value(self, observations: np.ndarray) -> np.ndarray:
-        return self.critic(self.inputs(observations)).squeeze(1).cpu().numpy()
+        values = self.critic(self.inputs(observations)).squeeze(1)
+        return (values * self.return_moments.scale() / self.args.reward_scale).cpu().numpy()
 
 
 class Batch(NamedTuple):
@@ -312,26 +316,24 @@ def draw(logits: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def collect(args: Args, agent: Agent, envs: "Envs", run: "Run", discounted: Tensor) -> Batch:
+def collect(args: Args, agent: Agent, envs: "Envs", run: "Run", discounted: np.ndarray) -> Batch:
     """One rollout. Only the actor runs in the loop: the rest is computed afterwards, all at once."""
     seen, chosen, outcomes = [], [], []
     for _ in range(args.num_steps):
-        if args.normalize_observations:
-            agent.observation_moments.update(to_tensor(envs.observations, agent))
+        agent.observation_moments.see_observations(envs.observations)
         seen.append(agent.inputs(envs.observations))
         chosen.append(agent.sample(seen[-1]))
         envs.send(agent.to_env(chosen[-1]))
         step = envs.receive()
         run.record(step)
-        outcomes.append((step.next_observation, step.reward * args.reward_scale, step.terminated, step.truncated))
+        reward = step.reward * args.reward_scale
+        agent.return_moments.see_rewards(reward, step, discounted)
+        outcomes.append((step.next_observation, reward, step.terminated, step.truncated))
 
     following, *columns = map(np.stack, zip(*outcomes, strict=True))
     rewards, terminated, truncated = (to_tensor(column, agent) for column in columns)
     if args.normalize_rewards:
-        for reward, ended in zip(rewards, terminated | truncated, strict=True):
-            agent.return_moments.update(discounted.mul_(args.gamma).add_(reward))
-            discounted.mul_(~ended)
-        rewards = (rewards / (agent.return_moments.variance + 1e-8).sqrt()).clamp(-10, 10)
+        rewards = (rewards / agent.return_moments.scale()).clamp(-10, 10)
     inputs, actions = torch.stack(seen), torch.cat(chosen)
     values, next_values = agent.critic(inputs).squeeze(2), agent.critic(agent.inputs(following)).squeeze(2)
     # A state has one value, though the normaliser has moved since: inside an episode, take that of the next row.
@@ -351,7 +353,7 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
     args, agent = prepare(args, env_factory)
     require(args.num_envs * args.num_steps <= 10**6, "--num-envs times --num-steps may be at most 1,000,000")
     optimizer = Adam(agent.parameters(), args.learning_rate, args.adam_eps, args.max_grad_norm)
-    discounted = to_tensor(np.zeros(args.num_envs), agent)  # each episode's return so far, to normalise rewards
+    discounted = np.zeros(args.num_envs, np.float32)  # each episode's return so far, to normalise rewards
     envs = Envs(args, processes=args.async_envs)
     minibatch_step = compiled(args, partial(update, args, agent, optimizer))
 
@@ -361,7 +363,7 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
             optimizer.rate.fill_(args.learning_rate * (1 - args.anneal_lr * run.step / args.total_timesteps))
             rollout = collect(args, agent, envs, run, discounted)
             for _ in range(args.update_epochs):
-                order = torch.randperm(len(rollout.action), device=discounted.device)
+                order = torch.randperm(len(rollout.action), device=rollout.action.device)
                 for indices in order.split(args.minibatch_size):
                     run.losses = minibatch_step(rollout, indices)
                 if args.target_kl and run.losses["approx_kl"] > args.target_kl:
@@ -444,6 +446,63 @@ def to_bounds(actions: np.ndarray, low: Sequence[float], high: Sequence[float], 
     return (scaled if "float" in dtype else scaled.round()).astype(dtype).reshape(*np.shape(actions)[:-1], *shape)
 
 
+# ==== Normalisers ====
+
+
+class Normalizer(nn.Module):
+    """Brings observations, or returns, to a size near 1 whatever their units. Unless `enabled`, it changes nothing.
+
+    Its statistics are buffers, so they travel with the model.
+    """
+
+    def __init__(self, args: Args, enabled: bool, *shape: int) -> None:
+        super().__init__()
+        self.args, self.enabled = args, enabled
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.mean, self.variance = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
+        self.origin, self.peak = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(shape))
+
+    def forward(self, shifted: Tensor) -> Tensor:
+        return ((shifted - self.mean) / self.scale()).clamp(-10, 10) if self.enabled else shifted.float()
+
+    def scale(self) -> Tensor:
+        """The deviation, but never so far below the largest value seen that a rare one would become huge."""
+        with_epsilon = (self.variance + 1e-8).sqrt()  # which suits only some units
+        if self.args.normalize_range is None:
+            return with_epsilon
+        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, with_epsilon)
+
+    def shift(self, observations: np.ndarray) -> np.ndarray:
+        """Measured from the first observation. This comes before any cast to float32, in which 1e8 + 1 is 1e8."""
+        return observations - self.origin.cpu().numpy() if self.enabled else observations
+
+    def shift_step(self, step: "Step") -> "Step":
+        before, after = self.shift(step.observation), self.shift(step.next_observation)
+        return step._replace(observation=before, next_observation=after) if self.enabled else step
+
+    def see_observations(self, observations: np.ndarray) -> None:
+        if self.enabled:
+            if not self.count:
+                self.origin.copy_(torch.from_numpy(observations[0].astype(np.float32)))
+            self.update(self.shift(observations))
+
+    def see_rewards(self, rewards: np.ndarray, step: "Step", discounted: np.ndarray) -> None:
+        """`discounted` holds each episode's discounted return so far, and is changed in place."""
+        if self.enabled:
+            discounted[:] = self.args.gamma * discounted + rewards.astype(np.float32)
+            self.update(discounted)
+            discounted[step.terminated | step.truncated] = 0
+
+    def update(self, values: np.ndarray) -> None:
+        """Join these rows' mean and variance to those of all before (Chan et al. 1979)."""
+        rows = torch.from_numpy(values.astype(np.float32)).to(self.mean.device)
+        self.count.add_(len(rows))
+        share, change = len(rows) / self.count, rows.mean(dim=0) - self.mean
+        self.mean.add_(share * change)
+        self.variance.lerp_(rows.var(dim=0, correction=0) + (1 - share) * change.square(), share)
+        self.peak.clamp_(min=rows.abs().amax(dim=0))
+
+
 # ==== Adam ====
 
 
@@ -480,29 +539,6 @@ class Adam(nn.Module):
                 if self.weight_decay:
                     weight.mul_(1 - self.rate * self.weight_decay)
                 weight.sub_(part.view_as(weight))
-
-
-# ==== Running moments ====
-
-
-class RunningMoments(nn.Module):
-    """The mean and variance of all rows seen (Chan et al. 1979). They are buffers, so they travel with the model."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
-        self.mean = nn.Buffer(torch.zeros(shape))
-        self.variance = nn.Buffer(torch.ones(shape))
-
-    def update(self, rows: Tensor) -> None:
-        self.count.add_(len(rows))
-        rows = rows.float()
-        share, shift = len(rows) / self.count, rows.mean(dim=0) - self.mean
-        self.mean.add_(share * shift)
-        self.variance.lerp_(rows.var(dim=0, correction=0) + (1 - share) * shift.square(), share)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return ((rows - self.mean) / (self.variance + 1e-8).sqrt()).clamp(-10, 10)
 
 
 # ==== Runtime: the same in every script. docs/copying.md says what the code above may rely on ====
@@ -851,8 +887,14 @@ def load_agent(path: str | Path, device: str = "cpu") -> Agent:
     """A saved agent, whose `act` and `value` take numpy batches of the observations that `make_env` gives."""
     saved = load(path)
     agent = Agent(stored_args(saved["settings"]), **saved["spaces"])
-    agent.load_state_dict(saved["weights"])
+    set_weights(agent, saved["weights"])
     return agent.to(device).eval()
+
+
+def set_weights(agent: Agent, weights: dict[str, Tensor]) -> None:
+    """A buffer that the model lacks, such as one that you have added since, keeps its first value."""
+    buffers = {name: value for name, value in agent.named_buffers() if name in agent.state_dict()}
+    agent.load_state_dict(buffers | weights)
 
 
 def snapshot(item: Any, key: str, seen: dict[int, Any]) -> tuple[Any, ...]:
@@ -1316,7 +1358,7 @@ def prepare(args: Args, env_factory: EnvFactory | None = None) -> tuple[Args, Ag
     if path:
         require(saved["spaces"].items() <= spaces.items(), f"{path} is for {saved['spaces']}, not for {spaces}")
         with refusing(f"{path} does not fit these settings", RuntimeError):
-            agent.load_state_dict(saved["weights"])
+            set_weights(agent, saved["weights"])
     if args.compile and not (args.evaluate or args.dry_run):
         say("compiling: the first time, this can take a minute")
         torch.compiler.reset()  # Earlier runs in this process would count toward its limit of recompilations.

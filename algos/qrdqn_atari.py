@@ -1171,8 +1171,14 @@ def load_agent(path: str | Path, device: str = "cpu") -> Agent:
     """A saved agent, whose `act` and `value` take numpy batches of the observations that `make_env` gives."""
     saved = load(path)
     agent = Agent(stored_args(saved["settings"]), **saved["spaces"])
-    agent.load_state_dict(saved["weights"])
+    set_weights(agent, saved["weights"])
     return agent.to(device).eval()
+
+
+def set_weights(agent: Agent, weights: dict[str, Tensor]) -> None:
+    """A buffer that the model lacks, such as one that you have added since, keeps its first value."""
+    buffers = {name: value for name, value in agent.named_buffers() if name in agent.state_dict()}
+    agent.load_state_dict(buffers | weights)
 
 
 def snapshot(item: Any, key: str, seen: dict[int, Any]) -> tuple[Any, ...]:
@@ -1636,7 +1642,7 @@ def prepare(args: Args, env_factory: EnvFactory | None = None) -> tuple[Args, Ag
     if path:
         require(saved["spaces"].items() <= spaces.items(), f"{path} is for {saved['spaces']}, not for {spaces}")
         with refusing(f"{path} does not fit these settings", RuntimeError):
-            agent.load_state_dict(saved["weights"])
+            set_weights(agent, saved["weights"])
     if args.compile and not (args.evaluate or args.dry_run):
         say("compiling: the first time, this can take a minute")
         torch.compiler.reset()  # Earlier runs in this process would count toward its limit of recompilations.

@@ -92,7 +92,10 @@ class Args:
     # The networks
     hidden_sizes: tuple[Size, ...] = (256, 256)  # layer widths of the actor, and of each critic
     layer_norm: bool = False  # layer normalisation in the critics
-    normalize_observations: bool = False  # standardise observations for actor and critics
+    normalize_observations: bool = False  # standardise observations by their running mean and deviation
+    normalize_rewards: bool = False  # divide rewards by the running deviation of the discounted return
+    # the normalisers keep every value seen within about this size; None: no such limit, as in CleanRL
+    normalize_range: PositiveFloat | None = field(default=5.0, metadata={"before": None})
     num_critics: Size = 2  # critics, of whose values the lowest is the target
 
     # Learning
@@ -164,7 +167,7 @@ PRESETS = {
     ),
 }
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
-ACTING = {"normalize_observations", "layer_norm"}
+ACTING = {"normalize_observations", "normalize_rewards", "normalize_range", "layer_norm"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "exploration_noise", "anneal_fraction", "tau", "batch_size", "train_frequency"}
 ADJUSTABLE |= {"gradient_steps"}
@@ -213,13 +216,11 @@ class Agent(nn.Module):
     ) -> None:
         super().__init__()
         self.args, self.observation_size, self.low, self.high, self.form = args, observation_size, low, high, form
-        self.moments = RunningMoments(observation_size)
+        self.moments = Normalizer(args, args.normalize_observations, observation_size)
+        self.return_moments = Normalizer(args, args.normalize_rewards)
         self.actor = mlp([observation_size, *args.hidden_sizes, len(low)], nn.Linear, nn.ReLU)
         sizes = [observation_size + len(low), *args.hidden_sizes, 1]
         self.critics = mlp(sizes, partial(BatchedLinear, args.num_critics), nn.ReLU, args.layer_norm)
-
-    def inputs(self, observations: Tensor) -> Tensor:
-        return self.moments(observations) if self.args.normalize_observations else observations.float()
 
     def sample(self, observations: Tensor) -> Tensor:
         """Actions [B, A] to explore with."""
@@ -227,20 +228,22 @@ class Agent(nn.Module):
         return (actions + self.args.exploration_noise * torch.randn_like(actions)).clamp(-1, 1)
 
     def greedy(self, observations: Tensor) -> Tensor:
-        return self.actor(self.inputs(observations)).tanh()
+        return self.actor(self.moments(observations)).tanh()
 
     def q_values(self, critics: Callable[[Tensor], Tensor], observations: Tensor, actions: Tensor) -> Tensor:
         """All critics' values [M, B]."""
-        return critics(torch.cat([self.inputs(observations), actions], dim=1)).squeeze(2)
+        return critics(torch.cat([self.moments(observations), actions], dim=1)).squeeze(2)
 
     @torch.no_grad()
     def act(self, observations: np.ndarray) -> np.ndarray:
-        return to_bounds(self.greedy(to_tensor(observations, self)).cpu().numpy(), self.low, self.high, self.form)
+        rows = to_tensor(self.moments.shift(observations), self)
+        return to_bounds(self.greedy(rows).cpu().numpy(), self.low, self.high, self.form)
 
     @torch.no_grad()
     def value(self, observations: np.ndarray) -> np.ndarray:
-        rows = to_tensor(observations, self)
-        return self.q_values(self.critics, rows, self.greedy(rows)).amin(dim=0).cpu().numpy()
+        rows = to_tensor(self.moments.shift(observations), self)
+        values = self.q_values(self.critics, rows, self.greedy(rows)).amin(dim=0)
+        return (values * self.return_moments.scale()).cpu().numpy()
 
 
 def smoothed(args: Args, actions: Tensor) -> Tensor:
@@ -265,7 +268,7 @@ def update_actor(args: Args, agent: Agent, target: Agent, optimizers: dict[str, 
     """One step for the actor, and the targets follow. Returns values to log."""
     first = {name: weight[:1] for name, weight in agent.critics.named_parameters()}  # The others need not run.
     critic = partial(torch.func.functional_call, agent.critics, first)
-    unsquashed = agent.actor(agent.inputs(batch.observation))
+    unsquashed = agent.actor(agent.moments(batch.observation))
     actor_loss = -agent.q_values(critic, batch.observation, unsquashed.tanh()).mean()
     optimizers["actor"].minimize(actor_loss + args.saturation_penalty * unsquashed.square().mean())
     follow(target, agent, args.tau)
@@ -287,6 +290,7 @@ def update(
     """An update of the critics on each of a stack of batches, and perhaps the actor's turn on the last."""
     for index in range(len(batches.reward)):
         batch = Batch(*(column[index] for column in batches))
+        batch = batch._replace(reward=batch.reward / agent.return_moments.scale())
         logged = update_critics(args, agent, target, optimizers, batch)
     if with_actor:
         logged |= update_actor(args, agent, target, optimizers, batch)
@@ -305,6 +309,7 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
         "critics": Adam(agent.critics.parameters(), args.learning_rate),
     }
     replay = Replay(args, agent.observation_size, len(agent.low))
+    discounted = np.zeros(args.num_envs, np.float32)  # each episode's return so far, to normalise rewards
     rng = np.random.default_rng(args.seed)
     envs = Envs(args, processes=args.async_envs)
     counts = {"updates": 0}
@@ -323,14 +328,13 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
             run.losses |= function(replay.sample((stack, args.batch_size), rng, agent))
 
     checkpointed = {"agent": agent, "target": target, "optimizers": optimizers, "counts": counts}
-    checkpointed |= {"replay": vars(replay), "rng": rng, "envs": envs}
+    checkpointed |= {"replay": vars(replay), "rng": rng, "discounted": discounted, "envs": envs}
     with closing(envs), open_run(args, checkpointed, callback) as run:
         tune_cpu(agent, wide=10_000)  # With two critics, it pays sooner.
         while run.going():
-            observations = to_tensor(envs.observations, agent)
+            agent.moments.see_observations(envs.observations)
+            observations = to_tensor(agent.moments.shift(envs.observations), agent)
             learning = run.step >= args.learning_starts
-            if args.normalize_observations:
-                agent.moments.update(observations)
             if learning or args.init_from:
                 with torch.no_grad():
                     actions = explore(observations).cpu().numpy()
@@ -338,7 +342,8 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
                 actions = rng.uniform(-1, 1, (args.num_envs, len(agent.low)))
             envs.send(to_bounds(actions, agent.low, agent.high, agent.form))
             step = envs.receive()
-            replay.add(step, actions)
+            agent.return_moments.see_rewards(step.reward, step, discounted)
+            replay.add(agent.moments.shift_step(step), actions)
             run.record(step)
             if learning:
                 learn()
@@ -464,6 +469,63 @@ def to_bounds(actions: np.ndarray, low: Sequence[float], high: Sequence[float], 
     return (scaled if "float" in dtype else scaled.round()).astype(dtype).reshape(*np.shape(actions)[:-1], *shape)
 
 
+# ==== Normalisers ====
+
+
+class Normalizer(nn.Module):
+    """Brings observations, or returns, to a size near 1 whatever their units. Unless `enabled`, it changes nothing.
+
+    Its statistics are buffers, so they travel with the model.
+    """
+
+    def __init__(self, args: Args, enabled: bool, *shape: int) -> None:
+        super().__init__()
+        self.args, self.enabled = args, enabled
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.mean, self.variance = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
+        self.origin, self.peak = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(shape))
+
+    def forward(self, shifted: Tensor) -> Tensor:
+        return ((shifted - self.mean) / self.scale()).clamp(-10, 10) if self.enabled else shifted.float()
+
+    def scale(self) -> Tensor:
+        """The deviation, but never so far below the largest value seen that a rare one would become huge."""
+        with_epsilon = (self.variance + 1e-8).sqrt()  # which suits only some units
+        if self.args.normalize_range is None:
+            return with_epsilon
+        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, with_epsilon)
+
+    def shift(self, observations: np.ndarray) -> np.ndarray:
+        """Measured from the first observation. This comes before any cast to float32, in which 1e8 + 1 is 1e8."""
+        return observations - self.origin.cpu().numpy() if self.enabled else observations
+
+    def shift_step(self, step: "Step") -> "Step":
+        before, after = self.shift(step.observation), self.shift(step.next_observation)
+        return step._replace(observation=before, next_observation=after) if self.enabled else step
+
+    def see_observations(self, observations: np.ndarray) -> None:
+        if self.enabled:
+            if not self.count:
+                self.origin.copy_(torch.from_numpy(observations[0].astype(np.float32)))
+            self.update(self.shift(observations))
+
+    def see_rewards(self, rewards: np.ndarray, step: "Step", discounted: np.ndarray) -> None:
+        """`discounted` holds each episode's discounted return so far, and is changed in place."""
+        if self.enabled:
+            discounted[:] = self.args.gamma * discounted + rewards.astype(np.float32)
+            self.update(discounted)
+            discounted[step.terminated | step.truncated] = 0
+
+    def update(self, values: np.ndarray) -> None:
+        """Join these rows' mean and variance to those of all before (Chan et al. 1979)."""
+        rows = torch.from_numpy(values.astype(np.float32)).to(self.mean.device)
+        self.count.add_(len(rows))
+        share, change = len(rows) / self.count, rows.mean(dim=0) - self.mean
+        self.mean.add_(share * change)
+        self.variance.lerp_(rows.var(dim=0, correction=0) + (1 - share) * change.square(), share)
+        self.peak.clamp_(min=rows.abs().amax(dim=0))
+
+
 # ==== Adam ====
 
 
@@ -500,29 +562,6 @@ class Adam(nn.Module):
                 if self.weight_decay:
                     weight.mul_(1 - self.rate * self.weight_decay)
                 weight.sub_(part.view_as(weight))
-
-
-# ==== Running moments ====
-
-
-class RunningMoments(nn.Module):
-    """The mean and variance of all rows seen (Chan et al. 1979). They are buffers, so they travel with the model."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
-        self.mean = nn.Buffer(torch.zeros(shape))
-        self.variance = nn.Buffer(torch.ones(shape))
-
-    def update(self, rows: Tensor) -> None:
-        self.count.add_(len(rows))
-        rows = rows.float()
-        share, shift = len(rows) / self.count, rows.mean(dim=0) - self.mean
-        self.mean.add_(share * shift)
-        self.variance.lerp_(rows.var(dim=0, correction=0) + (1 - share) * shift.square(), share)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return ((rows - self.mean) / (self.variance + 1e-8).sqrt()).clamp(-10, 10)
 
 
 # ==== CPU tuning ====
@@ -886,8 +925,14 @@ def load_agent(path: str | Path, device: str = "cpu") -> Agent:
     """A saved agent, whose `act` and `value` take numpy batches of the observations that `make_env` gives."""
     saved = load(path)
     agent = Agent(stored_args(saved["settings"]), **saved["spaces"])
-    agent.load_state_dict(saved["weights"])
+    set_weights(agent, saved["weights"])
     return agent.to(device).eval()
+
+
+def set_weights(agent: Agent, weights: dict[str, Tensor]) -> None:
+    """A buffer that the model lacks, such as one that you have added since, keeps its first value."""
+    buffers = {name: value for name, value in agent.named_buffers() if name in agent.state_dict()}
+    agent.load_state_dict(buffers | weights)
 
 
 def snapshot(item: Any, key: str, seen: dict[int, Any]) -> tuple[Any, ...]:
@@ -1351,7 +1396,7 @@ def prepare(args: Args, env_factory: EnvFactory | None = None) -> tuple[Args, Ag
     if path:
         require(saved["spaces"].items() <= spaces.items(), f"{path} is for {saved['spaces']}, not for {spaces}")
         with refusing(f"{path} does not fit these settings", RuntimeError):
-            agent.load_state_dict(saved["weights"])
+            set_weights(agent, saved["weights"])
     if args.compile and not (args.evaluate or args.dry_run):
         say("compiling: the first time, this can take a minute")
         torch.compiler.reset()  # Earlier runs in this process would count toward its limit of recompilations.

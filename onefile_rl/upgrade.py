@@ -81,6 +81,19 @@ def state(old: dict[str, Any], settings: dict[str, Any]) -> Tagged:
     return "dict", parts
 
 
+def add_normalizers(old: dict[str, Any]) -> None:
+    """Give the state of a script with flat observations the statistics that it lacks, at values that change nothing."""
+    parts, size = old["state"], old["spaces"]["observation_size"]
+    name = "observation_moments" if old["algorithm"] == "ppo_lunarlander" else "moments"
+    first = {}
+    for module, shape in ((name, (size,)), ("return_moments", ())):
+        first |= {f"{module}.{buffer}": torch.zeros(shape) for buffer in ("mean", "origin", "peak")}
+        first |= {f"{module}.count": torch.tensor(0), f"{module}.variance": torch.ones(shape)}
+    for key in {"agent"} if old["algorithm"] == "mbpo_reacher" else {"agent", "target"} & parts.keys():
+        parts[key] = first | parts[key]
+    parts["discounted"] = parts.get("discounted", torch.zeros(old["settings"]["num_envs"])).numpy()
+
+
 def curves(path: Path, progress: dict[str, Any]) -> str:
     """The whole rows of metrics.csv up to the checkpoint. A killed run logged more."""
     text = path.read_text("utf-8-sig", "replace") if path.exists() else ""
@@ -106,6 +119,8 @@ def converted(old: dict[str, Any], folder: Path) -> dict[str, Any]:
     settings, before = old["settings"], old["progress"]
     if settings.get("precision") == "auto":  # Release 0.1 did not store what that meant.
         settings["precision"] = "fp32"
+    if "observation_size" in old["spaces"]:
+        add_normalizers(old)
     run = {"edited_args": {}, "generators": generators(old), "curves": curves(folder / "metrics.csv", before)}
     progress = {name: value for name, value in before.items() if not name.startswith("metrics_")}
     for name, dtype in (("returns", np.float64), ("lengths", np.int64)):

@@ -6,6 +6,7 @@ import importlib.util
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import toys
 
 ROOT = Path(__file__).resolve().parent.parent
 QUANTILE = ("fqf_atari", "iqn_atari", "qrdqn_atari")
@@ -72,6 +74,8 @@ def load(path):
     spec = importlib.util.spec_from_file_location(f"script_{abs(hash(path))}", path)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    if hasattr(module, "source_hash"):  # As in `as_main`, the tests' modules are no part of a run.
+        module.source_hash = lambda: module.short_hash([module.code_only(module.SOURCE)])
     return module
 
 
@@ -204,8 +208,6 @@ class Finished:
         return json.loads(scored.out)
 
     def observations(self, *states):
-        import toys
-
         frames = np.array([toys.observe(state, self.script.pixels) for state in states])
         return frames[:, None] if self.script.pixels else frames
 
@@ -218,6 +220,11 @@ def curves(folder):
     with (folder / "metrics.csv").open(newline="") as file:
         rows = [(int(row["step"]), row["tag"], float(row["value"])) for row in csv.DictReader(file)]
     return [row for row in rows if row[1] != "charts/SPS"]
+
+
+def warned(error):
+    """Whether stderr has a warning, other than of a toy setting that does nothing or of a short evaluation."""
+    return any("warning" in line and not re.search("changes nothing|were cut", line) for line in error.splitlines())
 
 
 def contents(folder):
@@ -247,6 +254,9 @@ def as_main(path, words, output, environment, before, cwd):
         os.dup2(os.open(output / name, os.O_WRONLY | os.O_CREAT), number)
     if before:
         before()
+    for module in sys.modules.copy().values():  # so that a run has the hash that it has in pytest's process
+        if Path(str(getattr(module, "__dict__", {}).get("__file__"))).parent in (ROOT / "tests", ROOT / "onefile_rl"):
+            module.__file__ = None
     sys.argv = [str(path), *map(str, words)]
     sys.path.insert(0, str(Path(path).parent))
     runpy.run_path(str(path), run_name="__main__")

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from harness import contents, curves, logged, same_weights
+from harness import contents, curves, logged, same_weights, warned
 from test_resume import settings as stateful
 
 MODULE = """
@@ -62,7 +62,7 @@ def test_a_finished_run_trains_longer(script, capsys):
     before = contents(first)
     assert script.main(["--resume", first], capsys)[0] == 2 and list(script.log_dir.iterdir()) == [first]
     code, error = script.main(["--resume", first, "--total-timesteps", 480], capsys)
-    assert (code, "warning" in error, contents(first)) == (0, False, before), error
+    assert (code, warned(error), contents(first)) == (0, False, before), error
     longer, whole = only_new(script, first), script.elsewhere().train(**unscheduled(script)).folder
     assert same_weights(longer, whole) and same_weights(longer, whole, "best.pt") and curves(longer) == curves(whole)
     assert json.loads((longer / "origin.json").read_text())["parent"] == str(first)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ATARI, Process, logged
+from harness import ATARI, Process, logged, warned
 from test_resume import settings as stateful
 
 STAND_IN = Path(__file__).with_name("second_device.py")
@@ -26,11 +26,11 @@ def test_a_run_moves_between_devices(script):
     short = {"total_timesteps": 240, "eval_episodes": 1}
     for device, step in (("gpu", 120), ("cpu", 30), ("gpu", 30)):
         paused = on(script, device, f"{step}:{signal.SIGTERM:d}", **short)
-        assert (paused.code, "warning" in paused.err) == (75, False), paused.err
+        assert (paused.code, warned(paused.err)) == (75, False), paused.err
     saved = script.module.restore(None, torch.load(script.folder() / "checkpoint.pt")["run"], "run", "cpu", {})
     assert saved["generators"]["gpu:0"].tolist() == [7]
     last = on(script, "gpu", **short)
-    assert (last.code, "warning" in last.err) == (0, False), last.err
+    assert (last.code, warned(last.err)) == (0, False), last.err
     assert json.loads(last.out)["hardware"]["device"] == "gpu"
     moved = script.module.load_agent(script.folder() / "model.pt").state_dict()
     for name, value in script.elsewhere().train(**stateful(script, **short)).agent.state_dict().items():
@@ -42,7 +42,7 @@ def test_a_run_moves_between_devices(script):
 def test_a_tensor_on_the_wrong_device_is_caught(script):
     fault = {
         "qrdqn_atari": ("torch.arange(args.num_quantiles, device=features.device)", "torch.arange(args.num_quantiles)"),
-        "ppo_lunarlander": ("to_tensor(np.zeros(args.num_envs), agent)", "torch.zeros(args.num_envs)"),
+        "ppo_lunarlander": ("(to_tensor(column, agent) for", "(torch.as_tensor(column) for"),
     }
     failed = on(script.edited(fault[script.name]), "gpu")
     assert (failed.code, "same device" in failed.err) == (1, True), failed.err

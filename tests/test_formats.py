@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from harness import RELEASED, ROOT, Script, contents, curves, logged, same_weights
+from harness import RELEASED, ROOT, Script, contents, curves, logged, warned
 from test_resume import settings as stateful
 
 from onefile_rl import runs, upgrade
@@ -33,6 +33,12 @@ def tensors(item):
     if isinstance(item, dict | list | tuple):
         return set().union(*map(tensors, item.values() if isinstance(item, dict) else item))
     return {item.numpy().tobytes()} if torch.is_tensor(item) else set()
+
+
+def has_its_weights(today, released):
+    """Today's models have more buffers."""
+    now, then = (torch.load(folder / "model.pt")["weights"] for folder in (today, released))
+    return all(torch.equal(now[name], then[name]) for name in then)
 
 
 def promised(script, file):
@@ -69,7 +75,7 @@ def test_a_stored_run_goes_on_once_it_is_upgraded(stored, tmp_path, capsys):
     )
     assert tensors(old["state"]) <= tensors(torch.load(state)["state"]), "The upgrade dropped something."
     code, error = script.main(words, capsys)
-    assert (code, "warning" in error.replace("warning: 1 of 1", "")) == (0, False), error
+    assert (code, warned(error)) == (0, False), error
     (child,) = set(folder.parent.iterdir()) - {folder}
     kept = [row for row in curves(folder) if row[0] < old["steps"]]
     assert curves(child)[: len(kept)] == kept and curves(child)[-1][0] > old["steps"]
@@ -87,23 +93,24 @@ def test_upgrade_refuses_what_it_cannot_read_and_leaves_models_alone(tmp_path, c
 
 @pytest.mark.parametrize("release", ["06c7a27", "fb233b4"])
 def test_training_computes_what_the_release_did(script, release, monkeypatch, capsys):
-    """Left out are what the releases had wrong: FQF's targets, and in the first, PPO's --normalize-observations."""
-    options = stateful(script) | ({"weigh_targets": False} if script.name == "fqf_atari" else {})
-    if release == "06c7a27":
-        if script.name not in RELEASED:
-            pytest.skip("the first release lacks this script")
-        options |= {"normalize_observations": False} if script.name == "ppo_lunarlander" else {}
+    """Left out are FQF's corrected targets, and the normalisers, which now round in another way."""
+    if release == "06c7a27" and script.name not in RELEASED:
+        pytest.skip("the first release lacks this script")
     released = script.released(release)
-    known = {name: value for name, value in options.items() if hasattr(released.module.Args(), name)}
-    then = released.elsewhere().train(**known)
-    assert same_weights(then.folder, script.elsewhere("today").train(**options).folder)
+    options = stateful(script, **{"weigh_targets": False} if script.name == "fqf_atari" else {})
+    plain = options | {name: False for name in ("normalize_observations", "normalize_rewards") if name in options}
+    options = plain if release == "06c7a27" else options  # PPO's --normalize-observations was wrong in that release.
+    known = vars(released.module.Args())
+    then = released.elsewhere().train(**{name: plain[name] for name in plain if name in known})
+    assert has_its_weights(script.elsewhere("today").train(**plain).folder, then.folder)
 
-    paused = released.pause(250, monkeypatch, **known)
+    options = {name: options[name] for name in options if name in known}
+    then, paused = released.elsewhere("whole").train(**options), released.pause(250, monkeypatch, **options)
     upgrade.upgrade(paused)
     code, error = script.main(["--resume", paused, "--env-id", "toys:Walk-v0"], capsys)
-    assert (code, "warning" in error) == (0, False), error
+    assert (code, warned(error)) == (0, False), error
     (result,) = script.log_dir.glob("*/result.json")
-    assert same_weights(then.folder, result.parent), "The release's checkpoint was not restored whole."
+    assert has_its_weights(result.parent, then.folder), "The release's checkpoint was not restored whole."
 
 
 @pytest.mark.scripts("ppo_lunarlander", "ddqn_atari")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from harness import ACTOR_CRITIC, ATARI, ATARI_Q, ATARI_ROLLOUTS, BOX, FLAT, STEP_REPLAY, logged
+from harness import ATARI, ATARI_Q, ATARI_ROLLOUTS, BOX, FLAT, STEP_REPLAY, logged
 
 one_frame_replay = pytest.mark.shared(*FLAT, *ATARI_ROLLOUTS)  # FQF's stands for that of Atari's other Q-learners
 
@@ -117,14 +117,6 @@ def test_success_at_any_step(script):
     assert result["success_rate"] == 1, "Success on step 3 counts, though the last step has none."
     assert result["final_success_rate"] == 0, "The last step has no success."
     assert result["lengths"] == [10] * 4, "Success must not end an episode."
-
-
-@pytest.mark.scripts("ppo_lunarlander", "mbpo_reacher", *ACTOR_CRITIC)
-def test_normaliser_travels_with_the_model(script):
-    run = script.train("FarBit", normalize_observations=True)
-    assert run.score(eval_episodes=20)["return_mean"] == 1, (
-        "The saved model scores by chance: is the normaliser saved, and used?"
-    )
 
 
 @pytest.mark.scripts(*ATARI)

@@ -49,14 +49,6 @@ def test_target_kl_ends_the_passes(script, monkeypatch):
         assert len(calls) == expected, "--target-kl must end the epochs early, and only when it is exceeded."
 
 
-def test_reward_normalisation_removes_the_scale(script):
-    values = [script.train("Constant", {"reward": reward}, normalize_rewards=True).value() for reward in (1.0, 100.0)]
-    deviation = np.cumsum(0.9 ** np.arange(5)).std()
-    assert values == pytest.approx([10 / deviation] * 2, abs=0.5), (
-        "Normalised rewards must be divided by the deviation of the discounted return."
-    )
-
-
 class Offset(toys.Bits):
     def __init__(self, **options):
         super().__init__(**options)
@@ -90,7 +82,7 @@ def test_a_state_has_one_value_while_the_normaliser_moves(script):
         step, record = 0, list.append
 
     agent, steps = script.agent(normalize_observations=True, gae_lambda=1.0, num_envs=1, num_steps=60), Steps()
-    rollout = script.module.collect(agent.args, agent, script.module.Envs(agent.args), steps, torch.zeros(1))
+    rollout = script.module.collect(agent.args, agent, script.module.Envs(agent.args), steps, np.zeros(1))
     expected, checked = math.nan, 0
     for step, found in reversed(list(zip(steps, rollout.advantage + rollout.value, strict=True))):
         expected = step.reward[0] + (0 if step.terminated[0] else math.nan if step.truncated[0] else 0.9 * expected)

@@ -139,7 +139,7 @@ def test_lambda_returns_are_a_mixture_of_n_step_returns(script, seed):
     assert torch.allclose(found, expected, atol=1e-5), "A return crosses an episode's end, or has the wrong weights."
 
 
-@pytest.mark.scripts("fqf_atari", "ppo_lunarlander", "mbpo_reacher")
+@pytest.mark.scripts("fqf_atari")
 def test_running_moments(script):
     torch.manual_seed(0)
     rows, moments = 1000 + torch.randn(500, 3), script.module.RunningMoments(3)

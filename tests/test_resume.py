@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from harness import ATARI_Q, FLAT, ONE_OF_EACH, curves, same_weights
+from harness import ATARI_Q, FLAT, ONE_OF_EACH, curves, same_weights, warned
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 STATEFUL = {name: dict(prioritized=True, noisy=True, n_step=3, double_q=True, buffer_size=200) for name in ATARI_Q}
@@ -28,6 +28,7 @@ STATEFUL["ppo_atari"] = STATEFUL["pqn_atari"] = dict(frame_stack=2, normalize_st
 STATEFUL["dqn_cartpole"] = dict(n_step=3, buffer_size=200, double_q=True, dueling=True)
 STATEFUL["td3_mujoco"] = dict(n_step=3, buffer_size=200, normalize_observations=True, policy_frequency=3)
 STATEFUL["sac_mujoco"] = STATEFUL["td3_mujoco"] | dict(alpha=0.2, autotune=True, dropout=0.1, layer_norm=True)
+STATEFUL |= {name: STATEFUL[name] | dict(normalize_observations=True, normalize_rewards=True) for name in FLAT}
 LOST = "The resumed run differs from an unbroken one. Is all state that changes listed in `checkpointed`?"
 
 
@@ -43,7 +44,7 @@ def start(script, fault=None, before=None, **changes):
 def assert_same_as_unbroken(script, **changes):
     last = start(script, **changes).wait()
     assert last.code == 0, last.err
-    assert "warning" not in last.err
+    assert not warned(last.err), last.err
     resumed = script.folder()
     unbroken = script.train(**settings(script, **changes), log_dir=str(script.log_dir.with_name("unbroken")))
     assert same_weights(resumed, unbroken.folder) and same_weights(resumed, unbroken.folder, "best.pt"), LOST

@@ -85,10 +85,10 @@ class Bits(Toy):
 
 
 class FarBit(Bits):
-    """The bit is an observation of 999 or 1001, for one step."""
+    """For one step, the bit is a `gap` between two float64 observations near an `offset`."""
 
     def look(self):
-        return np.full(8, 999 + 2 * self.state, np.float32)
+        return np.full(8, self.offset + self.gap * self.state)
 
     def play(self, choice):
         return float(choice == self.state), True, False
