@@ -640,10 +640,16 @@ def emulator_options(args: Args) -> dict[str, Any] | None:
     return options | ours | {"frameskip": options["frameskip"] * args.action_repeat} if fits else None
 
 
+def evaluation_frames(options: dict[str, Any]) -> int:
+    """The usual limit of 30 minutes is lifted, so that --eval-max-steps cuts a game, and counts it as cut."""
+    limit = options.get("max_num_frames_per_episode") or 108_000
+    return 10**9 if limit == 108_000 else limit
+
+
 def make_env(args: Args, evaluation: bool = False, film: bool = False) -> gym.Env:
     options = emulator_options(args)
-    if options and evaluation and "max_num_frames_per_episode" not in args.env_kwargs:
-        options["max_num_frames_per_episode"] = 10**9  # --eval-max-steps cuts a game, and counts it as cut
+    if options and evaluation:
+        options["max_num_frames_per_episode"] = evaluation_frames(options)
     env = Scored(Game(options, evaluation, film)) if options else as_frames(args, base_env(args, film), evaluation)
     # Add wrappers here.
     if not evaluation:
@@ -672,7 +678,7 @@ def as_frames(args: Args, env: gym.Env, evaluation: bool) -> gym.Env:
         return np.asarray(image.convert("L").resize(size, Image.Resampling.BOX))
 
     if isinstance(env.unwrapped, ale_py.AtariEnv):  # with settings that the native emulator lacks
-        env = EvaluationStarts(env, args) if evaluation else env
+        env = EvaluationStarts(env) if evaluation else env
         if cast(Any, env.unwrapped.spec).kwargs.get("frameskip") == 1:
             env = gym.wrappers.MaxAndSkipObservation(env, 4)
     env = gym.wrappers.RepeatAction(env, args.action_repeat)
@@ -685,9 +691,9 @@ def as_frames(args: Args, env: gym.Env, evaluation: bool) -> gym.Env:
 class EvaluationStarts(gym.Wrapper):
     """On Gymnasium's emulator: each count of no-ops in turn, and no limit but --eval-max-steps."""
 
-    def __init__(self, env: gym.Env, args: Args) -> None:
+    def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        limit = args.env_kwargs.get("max_num_frames_per_episode") or 10**9
+        limit = evaluation_frames(cast(Any, env.unwrapped.spec).kwargs)
         cast(ale_py.AtariEnv, env.unwrapped).ale.setInt("max_num_frames_per_episode", limit)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -1123,8 +1129,10 @@ def play(args: Args, agent: Agent, env: gym.Env, seed: int, video: Path | None) 
 
 def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
     """Play whole episodes in an environment of their own, leaving the agent and the random generators alone."""
-    held = [value for module in agent.modules() for value in vars(module).values() if torch.is_tensor(value)]
-    agent = copy.deepcopy(agent, {id(each): each.detach().clone() for each in held}).eval()  # It refuses a graph.
+    held = [*agent.buffers(), *(value for module in agent.modules() for value in vars(module).values())]
+    held += [part for value in held if isinstance(value, list | tuple) for part in value]
+    detached = {id(each): each.detach().clone() for each in held if torch.is_tensor(each)}  # deepcopy refuses a graph
+    agent = copy.deepcopy(agent, detached).eval()
     device, films, episodes = str(next(agent.parameters()).device), args.capture_video if videos else 0, []
     with torch_settings(args), ExitStack() as stack:
         stack.callback(set_generators, device, get_generators(device))
@@ -1279,7 +1287,7 @@ def restore(item: Any, saved: tuple[Any, ...], key: str, device: str, done: dict
             item.bit_generator.state = restore(None, state, key, device, {})
         case "object", state:
             require(hasattr(item, "load_state_dict"), f"cannot restore {key}: make it before `open_run`")
-            with refusing(f"the saved {key} does not fit", RuntimeError, ValueError):
+            with refusing(f"the saved {key} does not fit", *([RuntimeError] if isinstance(item, nn.Module) else [])):
                 item.load_state_dict(restore(None, state, key, device, {}))
     done[key] = item
     return item

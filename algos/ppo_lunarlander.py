@@ -807,8 +807,10 @@ def play(args: Args, agent: Agent, env: gym.Env, seed: int, video: Path | None) 
 
 def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
     """Play whole episodes in an environment of their own, leaving the agent and the random generators alone."""
-    held = [value for module in agent.modules() for value in vars(module).values() if torch.is_tensor(value)]
-    agent = copy.deepcopy(agent, {id(each): each.detach().clone() for each in held}).eval()  # It refuses a graph.
+    held = [*agent.buffers(), *(value for module in agent.modules() for value in vars(module).values())]
+    held += [part for value in held if isinstance(value, list | tuple) for part in value]
+    detached = {id(each): each.detach().clone() for each in held if torch.is_tensor(each)}  # deepcopy refuses a graph
+    agent = copy.deepcopy(agent, detached).eval()
     device, films, episodes = str(next(agent.parameters()).device), args.capture_video if videos else 0, []
     with torch_settings(args), ExitStack() as stack:
         stack.callback(set_generators, device, get_generators(device))
@@ -963,7 +965,7 @@ def restore(item: Any, saved: tuple[Any, ...], key: str, device: str, done: dict
             item.bit_generator.state = restore(None, state, key, device, {})
         case "object", state:
             require(hasattr(item, "load_state_dict"), f"cannot restore {key}: make it before `open_run`")
-            with refusing(f"the saved {key} does not fit", RuntimeError, ValueError):
+            with refusing(f"the saved {key} does not fit", *([RuntimeError] if isinstance(item, nn.Module) else [])):
                 item.load_state_dict(restore(None, state, key, device, {}))
     done[key] = item
     return item
