@@ -27,7 +27,7 @@ LATEX |= {unicodedata.lookup(name): rf"$\{command}$" for name, command in SIGNS.
 CUT, UNTRAINED = "†", "‡"
 MARKS = {
     CUT: "Episodes were cut short: use --evaluate with a higher --eval-max-steps.",
-    UNTRAINED: "A run made no update: it was scored as it began.",
+    UNTRAINED: "A run's weights never changed: it was scored as it began.",
 }
 LATEX |= {CUT: r"$^\dagger$", UNTRAINED: r"$^\ddagger$"}
 # A column has a short name in CSV and in a paper's file, and says more where people read it.

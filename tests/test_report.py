@@ -280,7 +280,7 @@ def test_scores_of_untrained_agents_are_marked(tmp_path):
     report.report([tmp_path / "runs"], tmp_path, [TAG])
     assert [(row["Return"], row["Untrained"]) for row in table(tmp_path, "results")] == [("9.0", "1"), ("7.0", "")]
     text = (tmp_path / "report.md").read_text()
-    assert "| 9.00‡ |" in text and "| 7.00 |" in text and "‡ A run made no update" in text
+    assert "| 9.00‡ |" in text and "| 7.00 |" in text and "‡ A run's weights never changed" in text
     assert r"9.00$^\ddagger$" in (tmp_path / "results.tex").read_text()
 
 

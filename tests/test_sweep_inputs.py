@@ -59,6 +59,14 @@ def test_what_an_environment_writes_is_no_input(here, home):
     assert {name for path in home.glob("runs/*/inputs.json") for name in json.loads(path.read_text())} == {"shop.py"}
 
 
+def test_what_a_compiler_loads_from_its_cache_is_no_input(here, home):
+    (home / "kernel.py").write_text("")
+    os.utime(home / "kernel.py", (0, 0))
+    load = "exec(compile('', 'kernel' + '.py', 'exec'))"
+    open_shop(home, f"exec({load!r}, {{'__name__': 'torch._inductor.codecache'}}) or 1")
+    assert here(*WORDS)[0] == 0 and list(json.loads(next(home.glob("runs/*/inputs.json")).read_text())) == ["shop.py"]
+
+
 def test_seeds_from_before_and_after_a_change_are_not_pooled(here, home):
     open_shop(home, READERS["open"])
     here(*WORDS, "--seeds", 1)

@@ -116,7 +116,7 @@ def test_failed_trials_are_named_and_the_search_goes_on(tune, home):
     ("words", "cause"),
     [
         ("--env Broken-v0", "it broke"),
-        ("--env Idle-v0", "before its first update"),
+        ("--env Idle-v0", "weights never changed"),
         ("--metric success_rate", "no finite"),
     ],
 )

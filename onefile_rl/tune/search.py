@@ -122,7 +122,7 @@ class Search:
             self.study.require_current(files)
             score = result.get(METRICS[self.plan.metric])
             if not result.get("trained", True):
-                self.fail(attempt, running, "it ended before its first update: raise --total-timesteps")
+                self.fail(attempt, running, "its weights never changed: raise --total-timesteps")
             elif score is None or not math.isfinite(score):
                 self.fail(attempt, running, f"its result has no finite {self.plan.metric}")
             else:

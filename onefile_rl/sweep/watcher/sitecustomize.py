@@ -29,6 +29,7 @@ SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/bin/", "/usr/lib/", "/usr/s
 COMPILERS = ("torch._", "torch.fx", "triton", "numba", "jax._src.compil")
 LOGGERS = ("torch.utils.tensorboard", "tensorboard", "wandb", "matplotlib", "moviepy")
 TOOLS = (*COMPILERS, *LOGGERS, "importlib.metadata", "linecache", "inspect", "tempfile")
+IMPORTING = ("_find_and_load", "_fill_cache")
 
 
 def code_digest(source: bytes) -> str:
@@ -81,7 +82,7 @@ class Watcher:
     def is_own(self, path: str) -> bool:
         return not path.startswith("<") and not (path + os.sep).startswith(self.foreign)
 
-    def reader(self) -> str | None:
+    def reader(self, importing: bool) -> str | None:
         """The nearest file of the user's on the stack, or "". None if an import or a tool is reading for itself."""
         frame: Any = sys._getframe()
         while frame:
@@ -90,7 +91,7 @@ class Watcher:
             if self.is_own(frame.f_code.co_filename):
                 return str(frame.f_code.co_filename)
             module = str(frame.f_globals.get("__name__"))
-            if frame.f_code.co_name in ("_find_and_load", "_fill_cache") or module.startswith(TOOLS):
+            if module.startswith(TOOLS) or (frame.f_code.co_name in IMPORTING and not importing):
                 return None
             frame = frame.f_back
         return ""
@@ -99,7 +100,7 @@ class Watcher:
         path = os.path.abspath(os.fsdecode(name))
         if not self.is_own(path) or path == self.script or path.endswith(".pyc"):
             return
-        reader = "" if event == "import" else self.reader()
+        reader = self.reader(importing=event == "import")
         if reader is None:
             return
         versions, version = self.noted.setdefault((event, path), set()), None
