@@ -95,6 +95,7 @@ class Args:
     action_repeat: PositiveInt = 1  # simulator steps that an action lasts
     normalize_observations: bool = False  # standardise observations by their running mean and deviation
     normalize_rewards: bool = False  # divide rewards by the running deviation of the discounted return
+    reward_gain: PositiveFloat = 1.0  # with --normalize-rewards, the deviation that returns are brought to
     # the normalisers keep every value seen within about this size; None: no such limit, as in CleanRL
     normalize_range: PositiveFloat | None = field(default=5.0, metadata={"before": None})
     reward_scale: PositiveFloat = 1.0  # multiplies the rewards that are learned from
@@ -199,7 +200,7 @@ PRESETS = {
     ),
 }
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
-ACTING = {"normalize_observations", "normalize_rewards", "normalize_range"}
+ACTING = {"normalize_observations", "normalize_rewards", "normalize_range", "reward_gain"}
 ACTING |= {"observation", "second_object", "action_repeat", "bins", "factored", "reward_scale"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "start_e", "end_e", "epsilon_decay", "save_every", "anneal_fraction", "tau"}
@@ -209,7 +210,7 @@ ADJUSTABLE |= {"batch_size", "train_frequency", "gradient_steps"}
 def idle_flags(args: Args) -> dict[str, bool]:
     """Whether each of these flags does nothing, given the others."""
     idle = dict.fromkeys(["start_e", "epsilon_decay", "epsilon_frequency"], bool(args.init_from))
-    idle["reward_scale"] = args.normalize_rewards
+    idle |= {"reward_scale": args.normalize_rewards, "reward_gain": not args.normalize_rewards}
     return idle | {"box_position": args.vary_positions or args.env_id != "button-press-v3"}
 
 
@@ -270,7 +271,7 @@ class Agent(nn.Module):
     @torch.no_grad()
     def value(self, observations: np.ndarray) -> np.ndarray:
         values = self(to_tensor(self.moments.shift(observations), self)).amax(dim=2).mean(dim=1)
-        return (values * self.return_moments.scale() / self.args.reward_scale).cpu().numpy()
+        return self.return_moments.own_units(values) / self.args.reward_scale
 
 
 class Batch(NamedTuple):
@@ -288,7 +289,7 @@ def td_target(args: Args, agent: Agent, target: Agent, batch: Batch) -> Tensor:
         next_q = target.q(batch.next_observation, agent(batch.next_observation).argmax(dim=2))
     else:
         next_q = target(batch.next_observation).amax(dim=2).mean(dim=1)
-    return batch.reward / agent.return_moments.scale() + batch.discount * next_q
+    return agent.return_moments.rewards(batch.reward) + batch.discount * next_q
 
 
 def compute_loss(args: Args, agent: Agent, target: Agent, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
@@ -594,12 +595,18 @@ class Normalizer(nn.Module):
     def forward(self, shifted: Tensor) -> Tensor:
         return ((shifted - self.mean) / self.scale()).clamp(-10, 10) if self.enabled else shifted.float()
 
+    def rewards(self, rewards: Tensor) -> Tensor:
+        return (rewards / self.scale()).clamp(-10, 10) * self.args.reward_gain if self.enabled else rewards
+
+    def own_units(self, values: Tensor) -> np.ndarray:
+        """Undo `rewards`."""
+        return (values * self.scale() / self.args.reward_gain if self.enabled else values).cpu().numpy()
+
     def scale(self) -> Tensor:
         """The deviation, but never so far below the largest value seen that a rare one would become huge."""
-        with_epsilon = (self.variance + 1e-8).sqrt()  # which suits only some units
         if self.args.normalize_range is None:
-            return with_epsilon
-        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, with_epsilon)
+            return (self.variance + 1e-8).sqrt()  # This epsilon suits only some units.
+        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, 1)
 
     def shift(self, observations: np.ndarray) -> np.ndarray:
         """Measured from the first observation. This comes before any cast to float32, in which 1e8 + 1 is 1e8."""
@@ -823,9 +830,9 @@ def training_seed(args: Args, index: int) -> int:
 class Resumable(gym.Wrapper):
     """Keeps what brings it back to any moment: the episode's seed, its actions, and numbers that outlive a reset."""
 
-    def __init__(self, args: Args, index: int, own_process: bool) -> None:
-        self.index, self.stride, self.own_process = index, args.num_envs, own_process
-        if own_process:  # It leaves stopping to the trainer.
+    def __init__(self, args: Args, index: int, trainer_pid: int) -> None:
+        self.index, self.stride, self.own_process = index, args.num_envs, os.getpid() != trainer_pid
+        if self.own_process:  # It leaves stopping to the trainer.
             for number in SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
             seed_all(training_seed(args, index))
@@ -873,7 +880,7 @@ class Envs:
     """Environments that step together: in this process, or each in one of its own."""
 
     def __init__(self, args: Args, processes: bool = False) -> None:
-        makers: list[Any] = [partial(Resumable, args, index, processes) for index in range(args.num_envs)]
+        makers: list[Any] = [partial(Resumable, args, index, os.getpid()) for index in range(args.num_envs)]
         apart = partial(gym.vector.AsyncVectorEnv, shared_memory=False, daemon=False)
         self.envs = apart(makers) if processes else gym.vector.SyncVectorEnv(makers)
         self.observe(self.envs.get_attr("latest"))
@@ -1206,7 +1213,7 @@ class Run(Progress):
         self.goals = {"stop_at_return": "return_mean"}  # a flag, and the score that ends the run by reaching it
         self.recorded, self.warn_once = False, cache(say)
         self.device = str(next(self.agent.parameters()).device)
-        self.saved = {"curves": "", "generators": get_generators(self.device)}
+        self.saved: dict[str, Any] = {"curves": "", "generators": get_generators(self.device)}
         if state := state_file(folder) or (args.resume and state_file(Path(args.resume))):
             saved = load(state, checkpoint=True)
             lacking = checkpointed.keys() - saved["state"][1].keys()

@@ -93,12 +93,14 @@ class Args:
     hidden_sizes: tuple[Size, ...] = (120, 84)  # layer widths of the network
     normalize_observations: bool = False  # standardise observations by their running mean and deviation
     normalize_rewards: bool = False  # divide rewards by the running deviation of the discounted return
+    reward_gain: PositiveFloat = 1.0  # with --normalize-rewards, the deviation that returns are brought to
     # the normalisers keep every value seen within about this size; None: no such limit, as in CleanRL
     normalize_range: PositiveFloat | None = field(default=5.0, metadata={"before": None})
     dueling: bool = False  # learn the state's value apart from each action's advantage
     double_q: bool = False  # the online network picks the next action
     gamma: Fraction = 0.99  # discount factor of future rewards
     n_step: Size = 1  # rewards summed before bootstrapping
+    cut_n_step: bool = False  # end those sums before a random action, as in Watkins's Q(lambda)
     learning_rate: NonNegativeFloat = 2.5e-4  # Adam's learning rate
     anneal_fraction: Fraction = 0.0  # last part of the run, over which the learning rate falls to 0
     batch_size: Rows = 128  # transitions in an update
@@ -150,9 +152,12 @@ PRESETS = {
         learning_starts=2_000,
         buffer_size=60_000,
         hidden_sizes=(128, 128),
+        normalize_observations=True,
+        normalize_rewards=True,
         dueling=True,
         double_q=True,
         n_step=3,
+        cut_n_step=True,
         learning_rate=1e-3,
         anneal_fraction=0.8,
         train_frequency=4,
@@ -163,7 +168,7 @@ PRESETS = {
     ),
 }
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
-ACTING = {"normalize_observations", "normalize_rewards", "normalize_range"}
+ACTING = {"normalize_observations", "normalize_rewards", "normalize_range", "reward_gain"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "anneal_fraction", "batch_size", "train_frequency", "gradient_steps"}
 ADJUSTABLE |= {"target_network_frequency", "start_e", "end_e", "exploration_steps"}
@@ -171,7 +176,8 @@ ADJUSTABLE |= {"target_network_frequency", "start_e", "end_e", "exploration_step
 
 def idle_flags(args: Args) -> dict[str, bool]:
     """Whether each of these flags does nothing, given the others."""
-    return dict.fromkeys(["start_e", "exploration_steps"], bool(args.init_from))
+    idle = dict.fromkeys(["start_e", "exploration_steps"], bool(args.init_from))
+    return idle | {"cut_n_step": args.n_step == 1, "reward_gain": not args.normalize_rewards}
 
 
 # ==== DQN ====
@@ -205,7 +211,7 @@ class Agent(nn.Module):
     @torch.no_grad()
     def value(self, observations: np.ndarray) -> np.ndarray:
         values = self(to_tensor(self.moments.shift(observations), self)).amax(dim=1)
-        return (values * self.return_moments.scale()).cpu().numpy()
+        return self.return_moments.own_units(values)
 
 
 def compute_loss(args: Args, agent: Agent, target: Agent, batch: "Batch") -> tuple[Tensor, dict[str, Tensor]]:
@@ -215,7 +221,7 @@ def compute_loss(args: Args, agent: Agent, target: Agent, batch: "Batch") -> tup
         next_q = target(batch.next_observation)
         chooser = agent(batch.next_observation) if args.double_q else next_q  # van Hasselt et al. 2015, eq. 4
         best = chooser.argmax(dim=1, keepdim=True)
-        targets = batch.reward / agent.return_moments.scale() + batch.discount * next_q.gather(1, best).squeeze(1)
+        targets = agent.return_moments.rewards(batch.reward) + batch.discount * next_q.gather(1, best).squeeze(1)
     loss = F.mse_loss(q, targets)
     return loss, {"td_loss": loss, "q_values": q.mean()}
 
@@ -226,12 +232,15 @@ def update(args: Args, agent: Agent, target: Agent, optimizer: "Adam", batch: "B
     return {name: value.detach() for name, value in logged.items()}
 
 
-def explore(args: Args, agent: Agent, observations: np.ndarray, step: int, rng: np.random.Generator) -> np.ndarray:
-    """The best actions, but with a chance of epsilon random ones."""
+def explore(
+    args: Args, agent: Agent, observations: np.ndarray, step: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The best actions, but with a chance of epsilon random ones; and which of them are random."""
     epsilon = args.end_e if args.init_from else np.interp(step, [0, args.exploration_steps], [args.start_e, args.end_e])
     random_actions = rng.integers(agent.num_actions, size=len(observations))
     at_random = rng.random(len(observations)) < epsilon
-    return random_actions if at_random.all() else np.where(at_random, random_actions, agent.act(observations))
+    actions = random_actions if at_random.all() else np.where(at_random, random_actions, agent.act(observations))
+    return actions, at_random
 
 
 def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback | None = None) -> dict[str, Any]:
@@ -249,7 +258,10 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
     with closing(envs), open_run(args, checkpointed, callback) as run:
         while run.going():
             agent.moments.see_observations(envs.observations)
-            envs.send(explore(args, agent, envs.observations, run.step, rng))
+            actions, at_random = explore(args, agent, envs.observations, run.step, rng)
+            if args.cut_n_step:
+                replay.cut(at_random)
+            envs.send(actions)
             step = envs.receive()
             agent.return_moments.see_rewards(step.reward, step, discounted)
             replay.add(agent.moments.shift_step(step), step.action[:, None])
@@ -303,6 +315,10 @@ class Replay:
         self.actions[rows], self.rewards[rows] = actions, step.reward
         self.terminated[rows], self.ended[rows] = step.terminated, step.terminated | step.truncated
         self.added += len(actions)
+
+    def cut(self, at_random: np.ndarray | bool) -> None:
+        """End the windows here where the next action is random, since what follows says little of the policy."""
+        self.ended[np.arange(self.added - self.args.num_envs, self.added) % self.args.buffer_size] |= at_random
 
     def sample(self, shape: int | tuple[int, int], rng: np.random.Generator, module: nn.Module) -> Batch:
         """One batch, or with the shape (K, B), a stack of K."""
@@ -390,12 +406,18 @@ class Normalizer(nn.Module):
     def forward(self, shifted: Tensor) -> Tensor:
         return ((shifted - self.mean) / self.scale()).clamp(-10, 10) if self.enabled else shifted.float()
 
+    def rewards(self, rewards: Tensor) -> Tensor:
+        return (rewards / self.scale()).clamp(-10, 10) * self.args.reward_gain if self.enabled else rewards
+
+    def own_units(self, values: Tensor) -> np.ndarray:
+        """Undo `rewards`."""
+        return (values * self.scale() / self.args.reward_gain if self.enabled else values).cpu().numpy()
+
     def scale(self) -> Tensor:
         """The deviation, but never so far below the largest value seen that a rare one would become huge."""
-        with_epsilon = (self.variance + 1e-8).sqrt()  # which suits only some units
         if self.args.normalize_range is None:
-            return with_epsilon
-        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, with_epsilon)
+            return (self.variance + 1e-8).sqrt()  # This epsilon suits only some units.
+        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, 1)
 
     def shift(self, observations: np.ndarray) -> np.ndarray:
         """Measured from the first observation. This comes before any cast to float32, in which 1e8 + 1 is 1e8."""
@@ -604,9 +626,9 @@ def training_seed(args: Args, index: int) -> int:
 class Resumable(gym.Wrapper):
     """Keeps what brings it back to any moment: the episode's seed, its actions, and numbers that outlive a reset."""
 
-    def __init__(self, args: Args, index: int, own_process: bool) -> None:
-        self.index, self.stride, self.own_process = index, args.num_envs, own_process
-        if own_process:  # It leaves stopping to the trainer.
+    def __init__(self, args: Args, index: int, trainer_pid: int) -> None:
+        self.index, self.stride, self.own_process = index, args.num_envs, os.getpid() != trainer_pid
+        if self.own_process:  # It leaves stopping to the trainer.
             for number in SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
             seed_all(training_seed(args, index))
@@ -654,7 +676,7 @@ class Envs:
     """Environments that step together: in this process, or each in one of its own."""
 
     def __init__(self, args: Args, processes: bool = False) -> None:
-        makers: list[Any] = [partial(Resumable, args, index, processes) for index in range(args.num_envs)]
+        makers: list[Any] = [partial(Resumable, args, index, os.getpid()) for index in range(args.num_envs)]
         apart = partial(gym.vector.AsyncVectorEnv, shared_memory=False, daemon=False)
         self.envs = apart(makers) if processes else gym.vector.SyncVectorEnv(makers)
         self.observe(self.envs.get_attr("latest"))
@@ -987,7 +1009,7 @@ class Run(Progress):
         self.goals = {"stop_at_return": "return_mean"}  # a flag, and the score that ends the run by reaching it
         self.recorded, self.warn_once = False, cache(say)
         self.device = str(next(self.agent.parameters()).device)
-        self.saved = {"curves": "", "generators": get_generators(self.device)}
+        self.saved: dict[str, Any] = {"curves": "", "generators": get_generators(self.device)}
         if state := state_file(folder) or (args.resume and state_file(Path(args.resume))):
             saved = load(state, checkpoint=True)
             lacking = checkpointed.keys() - saved["state"][1].keys()

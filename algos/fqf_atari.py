@@ -1013,9 +1013,9 @@ def training_seed(args: Args, index: int) -> int:
 class Resumable(gym.Wrapper):
     """Keeps what brings it back to any moment: the episode's seed, its actions, and numbers that outlive a reset."""
 
-    def __init__(self, args: Args, index: int, own_process: bool) -> None:
-        self.index, self.stride, self.own_process = index, args.num_envs, own_process
-        if own_process:  # It leaves stopping to the trainer.
+    def __init__(self, args: Args, index: int, trainer_pid: int) -> None:
+        self.index, self.stride, self.own_process = index, args.num_envs, os.getpid() != trainer_pid
+        if self.own_process:  # It leaves stopping to the trainer.
             for number in SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
             seed_all(training_seed(args, index))
@@ -1063,7 +1063,7 @@ class Envs:
     """Environments that step together: in this process, or each in one of its own."""
 
     def __init__(self, args: Args, processes: bool = False) -> None:
-        makers: list[Any] = [partial(Resumable, args, index, processes) for index in range(args.num_envs)]
+        makers: list[Any] = [partial(Resumable, args, index, os.getpid()) for index in range(args.num_envs)]
         apart = partial(gym.vector.AsyncVectorEnv, shared_memory=False, daemon=False)
         self.envs = apart(makers) if processes else gym.vector.SyncVectorEnv(makers)
         self.observe(self.envs.get_attr("latest"))
@@ -1396,7 +1396,7 @@ class Run(Progress):
         self.goals = {"stop_at_return": "return_mean"}  # a flag, and the score that ends the run by reaching it
         self.recorded, self.warn_once = False, cache(say)
         self.device = str(next(self.agent.parameters()).device)
-        self.saved = {"curves": "", "generators": get_generators(self.device)}
+        self.saved: dict[str, Any] = {"curves": "", "generators": get_generators(self.device)}
         if state := state_file(folder) or (args.resume and state_file(Path(args.resume))):
             saved = load(state, checkpoint=True)
             lacking = checkpointed.keys() - saved["state"][1].keys()

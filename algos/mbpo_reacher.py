@@ -99,6 +99,7 @@ class Args:
     layer_norm: bool = False  # layer normalisation in the critics
     normalize_observations: bool = False  # standardise observations by their running mean and deviation
     normalize_rewards: bool = False  # divide rewards by the running deviation of the discounted return
+    reward_gain: PositiveFloat = 1.0  # with --normalize-rewards, the deviation that returns are brought to
     # the normalisers keep every value seen within about this size; None: no such limit, as in CleanRL
     normalize_range: PositiveFloat | None = field(default=5.0, metadata={"before": None})
     log_std_range: tuple[float, float] = (-7.0, 2.0)  # bounds of the policy's log standard deviation
@@ -252,7 +253,7 @@ PRESETS = {
     ),
 }
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
-ACTING = {"normalize_observations", "normalize_rewards", "normalize_range", "layer_norm", "activation"}
+ACTING = {"normalize_observations", "normalize_rewards", "normalize_range", "reward_gain", "layer_norm", "activation"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "q_lr", "alpha_lr", "model_lr", "target_entropy", "model_ratio", "rollout_length"}
 ADJUSTABLE |= {"anneal_fraction", "tau", "batch_size", "train_frequency", "gradient_steps"}
@@ -261,6 +262,7 @@ ADJUSTABLE |= {"anneal_fraction", "tau", "batch_size", "train_frequency", "gradi
 def idle_flags(args: Args) -> dict[str, bool]:
     """Whether each of these flags does nothing, given the others."""
     idle = {name: not any(args.model_ratio) for name in vars(args) if re.match("model_(?!ratio)|.*rollout", name)}
+    idle["reward_gain"] = not args.normalize_rewards
     return idle | dict.fromkeys(["target_entropy", "alpha_lr"], not args.autotune)
 
 
@@ -365,7 +367,7 @@ class Agent(nn.Module):
     def value(self, observations: np.ndarray) -> np.ndarray:
         rows = to_tensor(self.moments.shift(observations), self)
         values = self.q_values(self.critics, rows, self.greedy(rows)).amin(dim=0)
-        return (values * self.return_moments.scale()).cpu().numpy()
+        return self.return_moments.own_units(values)
 
 
 # ==== MBPO: the model ====
@@ -383,15 +385,21 @@ def model_loss(args: Args, model: Ensemble, inputs: Tensor, targets: Tensor, ter
 
 
 def fit_model(
-    args: Args, model: Ensemble, optimizer: torch.optim.Optimizer, real: Transitions, compiled_loss: Any = None
+    args: Args,
+    model: Ensemble,
+    optimizer: torch.optim.Optimizer,
+    real: Transitions,
+    compiled_loss: Any = None,
+    reward_unit: Tensor | float = 1.0,  # the reward normaliser's scale
 ) -> dict[str, Any]:
     """Train each member on a bootstrap sample, keep its best weights on the held-out steps, and pick the elites."""
     inputs = torch.cat([real.observation, real.action], dim=1)
     targets = torch.cat([real.next_observation - real.observation, real.reward[:, None]], dim=1)
     model.input_mean.copy_(inputs.mean(dim=0))
     model.input_std.copy_(inputs.std(dim=0)).masked_fill_(model.input_std < args.model_eps, 1)  # or noise would explode
-    if args.normalize_targets:
-        model.target_std.copy_(targets.std(dim=0) + args.model_eps)
+    units = torch.ones_like(model.target_std)
+    units[-1] = reward_unit
+    model.target_std.copy_(targets.std(dim=0) + args.model_eps * units if args.normalize_targets else units)
     targets /= model.target_std
     # Multiples of the golden ratio spread the held-out rows evenly, and are the same at every fit.
     held_out = to_tensor(np.arange(len(inputs)) * 0.6180339887 % 1 < args.holdout, model)
@@ -455,7 +463,7 @@ def soft_target(batch: Transitions, next_q: Tensor, next_log_prob: Tensor, alpha
 def sac_update(args: Args, agent: Agent, target: nn.Module, optimizers: dict[str, "Adam"], batch: Transitions) -> Any:
     """One step each for critics (eq. 5), actor (eq. 9) and temperature (eq. 18). Returns values to log."""
     with torch.no_grad():
-        batch = batch._replace(reward=batch.reward / agent.return_moments.scale())
+        batch = batch._replace(reward=agent.return_moments.rewards(batch.reward))
         alpha = args.alpha * (agent.log_alpha_factor * args.autotune).exp()
         next_action, next_log_prob = agent.sample(batch.next_observation)
         next_q = agent.q_values(target, batch.next_observation, next_action)
@@ -505,7 +513,8 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
             first_time = len(imagined) == 0
             if first_time or run.due(args.model_frequency):
                 everything = unpack(agent, to_tensor(real.rows[: len(real)], agent))
-                run.losses |= fit_model(args, agent.model, model_optimizer, everything, compiled_loss)
+                unit = agent.return_moments.scale()
+                run.losses |= fit_model(args, agent.model, model_optimizer, everything, compiled_loss, unit)
             if first_time or run.due(args.rollout_frequency):
                 rounds = max(run.due(args.rollout_frequency), 1)
                 length = int(scheduled(args, args.rollout_length, run.step))
@@ -663,12 +672,18 @@ class Normalizer(nn.Module):
     def forward(self, shifted: Tensor) -> Tensor:
         return ((shifted - self.mean) / self.scale()).clamp(-10, 10) if self.enabled else shifted.float()
 
+    def rewards(self, rewards: Tensor) -> Tensor:
+        return (rewards / self.scale()).clamp(-10, 10) * self.args.reward_gain if self.enabled else rewards
+
+    def own_units(self, values: Tensor) -> np.ndarray:
+        """Undo `rewards`."""
+        return (values * self.scale() / self.args.reward_gain if self.enabled else values).cpu().numpy()
+
     def scale(self) -> Tensor:
         """The deviation, but never so far below the largest value seen that a rare one would become huge."""
-        with_epsilon = (self.variance + 1e-8).sqrt()  # which suits only some units
         if self.args.normalize_range is None:
-            return with_epsilon
-        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, with_epsilon)
+            return (self.variance + 1e-8).sqrt()  # This epsilon suits only some units.
+        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, 1)
 
     def shift(self, observations: np.ndarray) -> np.ndarray:
         """Measured from the first observation. This comes before any cast to float32, in which 1e8 + 1 is 1e8."""
@@ -892,9 +907,9 @@ def training_seed(args: Args, index: int) -> int:
 class Resumable(gym.Wrapper):
     """Keeps what brings it back to any moment: the episode's seed, its actions, and numbers that outlive a reset."""
 
-    def __init__(self, args: Args, index: int, own_process: bool) -> None:
-        self.index, self.stride, self.own_process = index, args.num_envs, own_process
-        if own_process:  # It leaves stopping to the trainer.
+    def __init__(self, args: Args, index: int, trainer_pid: int) -> None:
+        self.index, self.stride, self.own_process = index, args.num_envs, os.getpid() != trainer_pid
+        if self.own_process:  # It leaves stopping to the trainer.
             for number in SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
             seed_all(training_seed(args, index))
@@ -942,7 +957,7 @@ class Envs:
     """Environments that step together: in this process, or each in one of its own."""
 
     def __init__(self, args: Args, processes: bool = False) -> None:
-        makers: list[Any] = [partial(Resumable, args, index, processes) for index in range(args.num_envs)]
+        makers: list[Any] = [partial(Resumable, args, index, os.getpid()) for index in range(args.num_envs)]
         apart = partial(gym.vector.AsyncVectorEnv, shared_memory=False, daemon=False)
         self.envs = apart(makers) if processes else gym.vector.SyncVectorEnv(makers)
         self.observe(self.envs.get_attr("latest"))
@@ -1275,7 +1290,7 @@ class Run(Progress):
         self.goals = {"stop_at_return": "return_mean"}  # a flag, and the score that ends the run by reaching it
         self.recorded, self.warn_once = False, cache(say)
         self.device = str(next(self.agent.parameters()).device)
-        self.saved = {"curves": "", "generators": get_generators(self.device)}
+        self.saved: dict[str, Any] = {"curves": "", "generators": get_generators(self.device)}
         if state := state_file(folder) or (args.resume and state_file(Path(args.resume))):
             saved = load(state, checkpoint=True)
             lacking = checkpointed.keys() - saved["state"][1].keys()

@@ -90,6 +90,7 @@ class Args:
     hidden_sizes: tuple[Size, ...] = (64, 64)  # layer widths of the actor, and of the critic
     normalize_observations: bool = False  # standardise observations by their running mean and deviation
     normalize_rewards: bool = False  # divide rewards by the running deviation of the discounted return
+    reward_gain: PositiveFloat = 1.0  # with --normalize-rewards, the deviation that returns are brought to
     # the normalisers keep every value seen within about this size; None: no such limit, as in CleanRL
     normalize_range: PositiveFloat | None = field(default=5.0, metadata={"before": None})
     reward_scale: PositiveFloat = 1.0  # multiplies the rewards that are learned from
@@ -101,6 +102,7 @@ class Args:
     clip_vloss: bool = False  # also clip the value's change to --clip-coef
     norm_adv: bool = True  # normalise advantages in each minibatch
     ent_coef: NonNegativeFloat = 0.01  # weight of the entropy bonus
+    ent_boost: NonNegativeFloat = 0.0  # more of that bonus for discrete actions; it falls to 0 in the run's first 30%
     vf_coef: NonNegativeFloat = 0.5  # weight of the critic's squared error
     update_epochs: PositiveInt = 4  # passes over a rollout
     minibatch_size: PositiveInt = 64  # steps in an update
@@ -144,12 +146,15 @@ PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast",
-        total_timesteps=1_000_000,
-        num_steps=256,
-        reward_scale=0.02,
+        total_timesteps=700_000,
+        num_steps=128,
+        normalize_observations=True,
+        normalize_rewards=True,
+        reward_gain=3.0,
         gamma=0.995,
         gae_lambda=0.95,
         ent_coef=0.005,
+        ent_boost=0.2,
         update_epochs=8,
         minibatch_size=256,
         learning_rate=2e-3,
@@ -177,15 +182,15 @@ PRESETS = {
     ),
 }
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
-ACTING = {"normalize_observations", "normalize_rewards", "normalize_range", "reward_scale"}
+ACTING = {"normalize_observations", "normalize_rewards", "normalize_range", "reward_gain", "reward_scale"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "ent_coef", "vf_coef", "clip_coef", "update_epochs", "minibatch_size", "target_kl"}
-ADJUSTABLE |= {"anneal_lr"}
+ADJUSTABLE |= {"anneal_lr", "ent_boost"}
 
 
 def idle_flags(args: Args) -> dict[str, bool]:
     """Whether each of these flags does nothing, given the others."""
-    return {"reward_scale": args.normalize_rewards}
+    return {"reward_scale": args.normalize_rewards, "reward_gain": not args.normalize_rewards}
 
 
 # ==== PPO: the agent and its loss ====
@@ -212,6 +217,7 @@ class Agent(nn.Module):
         self.actor = mlp([observation_size, *args.hidden_sizes, self.absent.numel()], last_gain=0.01)
         self.critic = mlp([observation_size, *args.hidden_sizes, 1], last_gain=1.0)
         self.log_std = nn.Parameter(torch.zeros(self.absent.numel()), requires_grad=not discrete)
+        self.ent_boost = nn.Buffer(torch.zeros(()), persistent=False)  # a tensor, since compiled code reads it
         self.observation_moments = Normalizer(args, args.normalize_observations, observation_size)
         self.return_moments = Normalizer(args, args.normalize_rewards)
 
@@ -249,7 +255,7 @@ class Agent(nn.Module):
     @torch.no_grad()
     def value(self, observations: np.ndarray) -> np.ndarray:
         values = self.critic(self.inputs(observations)).squeeze(1)
-        return (values * self.return_moments.scale() / self.args.reward_scale).cpu().numpy()
+        return self.return_moments.own_units(values) / self.args.reward_scale
 
 
 class Batch(NamedTuple):
@@ -285,7 +291,7 @@ def compute_loss(args: Args, agent: Agent, batch: Batch) -> tuple[Tensor, dict[s
     logged = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
     logged["approx_kl"] = (ratio - 1 - log_ratio).mean()
     logged["clipfrac"] = ((ratio - 1).abs() > args.clip_coef).float().mean()
-    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, logged
+    return policy_loss + args.vf_coef * value_loss - (args.ent_coef + agent.ent_boost) * entropy, logged
 
 
 # ==== Advantages and sampling ====
@@ -332,8 +338,7 @@ def collect(args: Args, agent: Agent, envs: "Envs", run: "Run", discounted: np.n
 
     following, *columns = map(np.stack, zip(*outcomes, strict=True))
     rewards, terminated, truncated = (to_tensor(column, agent) for column in columns)
-    if args.normalize_rewards:
-        rewards = (rewards / agent.return_moments.scale()).clamp(-10, 10)
+    rewards = agent.return_moments.rewards(rewards)
     inputs, actions = torch.stack(seen), torch.cat(chosen)
     values, next_values = agent.critic(inputs).squeeze(2), agent.critic(agent.inputs(following)).squeeze(2)
     # A state has one value, though the normaliser has moved since: inside an episode, take that of the next row.
@@ -361,6 +366,8 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
     with closing(envs), open_run(args, checkpointed, callback) as run:
         while run.going():
             optimizer.rate.fill_(args.learning_rate * (1 - args.anneal_lr * run.step / args.total_timesteps))
+            if agent.discrete:  # A Gaussian would only widen past its bounds.
+                agent.ent_boost.fill_(args.ent_boost * max(0, 1 - run.step / args.total_timesteps / 0.3))
             rollout = collect(args, agent, envs, run, discounted)
             for _ in range(args.update_epochs):
                 order = torch.randperm(len(rollout.action), device=rollout.action.device)
@@ -465,12 +472,18 @@ class Normalizer(nn.Module):
     def forward(self, shifted: Tensor) -> Tensor:
         return ((shifted - self.mean) / self.scale()).clamp(-10, 10) if self.enabled else shifted.float()
 
+    def rewards(self, rewards: Tensor) -> Tensor:
+        return (rewards / self.scale()).clamp(-10, 10) * self.args.reward_gain if self.enabled else rewards
+
+    def own_units(self, values: Tensor) -> np.ndarray:
+        """Undo `rewards`."""
+        return (values * self.scale() / self.args.reward_gain if self.enabled else values).cpu().numpy()
+
     def scale(self) -> Tensor:
         """The deviation, but never so far below the largest value seen that a rare one would become huge."""
-        with_epsilon = (self.variance + 1e-8).sqrt()  # which suits only some units
         if self.args.normalize_range is None:
-            return with_epsilon
-        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, with_epsilon)
+            return (self.variance + 1e-8).sqrt()  # This epsilon suits only some units.
+        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, 1)
 
     def shift(self, observations: np.ndarray) -> np.ndarray:
         """Measured from the first observation. This comes before any cast to float32, in which 1e8 + 1 is 1e8."""
@@ -679,9 +692,9 @@ def training_seed(args: Args, index: int) -> int:
 class Resumable(gym.Wrapper):
     """Keeps what brings it back to any moment: the episode's seed, its actions, and numbers that outlive a reset."""
 
-    def __init__(self, args: Args, index: int, own_process: bool) -> None:
-        self.index, self.stride, self.own_process = index, args.num_envs, own_process
-        if own_process:  # It leaves stopping to the trainer.
+    def __init__(self, args: Args, index: int, trainer_pid: int) -> None:
+        self.index, self.stride, self.own_process = index, args.num_envs, os.getpid() != trainer_pid
+        if self.own_process:  # It leaves stopping to the trainer.
             for number in SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
             seed_all(training_seed(args, index))
@@ -729,7 +742,7 @@ class Envs:
     """Environments that step together: in this process, or each in one of its own."""
 
     def __init__(self, args: Args, processes: bool = False) -> None:
-        makers: list[Any] = [partial(Resumable, args, index, processes) for index in range(args.num_envs)]
+        makers: list[Any] = [partial(Resumable, args, index, os.getpid()) for index in range(args.num_envs)]
         apart = partial(gym.vector.AsyncVectorEnv, shared_memory=False, daemon=False)
         self.envs = apart(makers) if processes else gym.vector.SyncVectorEnv(makers)
         self.observe(self.envs.get_attr("latest"))
@@ -1062,7 +1075,7 @@ class Run(Progress):
         self.goals = {"stop_at_return": "return_mean"}  # a flag, and the score that ends the run by reaching it
         self.recorded, self.warn_once = False, cache(say)
         self.device = str(next(self.agent.parameters()).device)
-        self.saved = {"curves": "", "generators": get_generators(self.device)}
+        self.saved: dict[str, Any] = {"curves": "", "generators": get_generators(self.device)}
         if state := state_file(folder) or (args.resume and state_file(Path(args.resume))):
             saved = load(state, checkpoint=True)
             lacking = checkpointed.keys() - saved["state"][1].keys()

@@ -94,6 +94,7 @@ class Args:
     layer_norm: bool = False  # layer normalisation in the critics
     normalize_observations: bool = False  # standardise observations by their running mean and deviation
     normalize_rewards: bool = False  # divide rewards by the running deviation of the discounted return
+    reward_gain: PositiveFloat = 1.0  # with --normalize-rewards, the deviation that returns are brought to
     # the normalisers keep every value seen within about this size; None: no such limit, as in CleanRL
     normalize_range: PositiveFloat | None = field(default=5.0, metadata={"before": None})
     num_critics: Size = 2  # critics, of whose values the lowest is the target
@@ -167,7 +168,7 @@ PRESETS = {
     ),
 }
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
-ACTING = {"normalize_observations", "normalize_rewards", "normalize_range", "layer_norm"}
+ACTING = {"normalize_observations", "normalize_rewards", "normalize_range", "reward_gain", "layer_norm"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "exploration_noise", "anneal_fraction", "tau", "batch_size", "train_frequency"}
 ADJUSTABLE |= {"gradient_steps"}
@@ -175,7 +176,7 @@ ADJUSTABLE |= {"gradient_steps"}
 
 def idle_flags(args: Args) -> dict[str, bool]:
     """Whether each of these flags does nothing, given the others."""
-    return {"noise_clip": not args.policy_noise}
+    return {"noise_clip": not args.policy_noise, "reward_gain": not args.normalize_rewards}
 
 
 # ==== Batched layers ====
@@ -243,7 +244,7 @@ class Agent(nn.Module):
     def value(self, observations: np.ndarray) -> np.ndarray:
         rows = to_tensor(self.moments.shift(observations), self)
         values = self.q_values(self.critics, rows, self.greedy(rows)).amin(dim=0)
-        return (values * self.return_moments.scale()).cpu().numpy()
+        return self.return_moments.own_units(values)
 
 
 def smoothed(args: Args, actions: Tensor) -> Tensor:
@@ -290,7 +291,7 @@ def update(
     """An update of the critics on each of a stack of batches, and perhaps the actor's turn on the last."""
     for index in range(len(batches.reward)):
         batch = Batch(*(column[index] for column in batches))
-        batch = batch._replace(reward=batch.reward / agent.return_moments.scale())
+        batch = batch._replace(reward=agent.return_moments.rewards(batch.reward))
         logged = update_critics(args, agent, target, optimizers, batch)
     if with_actor:
         logged |= update_actor(args, agent, target, optimizers, batch)
@@ -388,6 +389,10 @@ class Replay:
         self.actions[rows], self.rewards[rows] = actions, step.reward
         self.terminated[rows], self.ended[rows] = step.terminated, step.terminated | step.truncated
         self.added += len(actions)
+
+    def cut(self, at_random: np.ndarray | bool) -> None:
+        """End the windows here where the next action is random, since what follows says little of the policy."""
+        self.ended[np.arange(self.added - self.args.num_envs, self.added) % self.args.buffer_size] |= at_random
 
     def sample(self, shape: int | tuple[int, int], rng: np.random.Generator, module: nn.Module) -> Batch:
         """One batch, or with the shape (K, B), a stack of K."""
@@ -488,12 +493,18 @@ class Normalizer(nn.Module):
     def forward(self, shifted: Tensor) -> Tensor:
         return ((shifted - self.mean) / self.scale()).clamp(-10, 10) if self.enabled else shifted.float()
 
+    def rewards(self, rewards: Tensor) -> Tensor:
+        return (rewards / self.scale()).clamp(-10, 10) * self.args.reward_gain if self.enabled else rewards
+
+    def own_units(self, values: Tensor) -> np.ndarray:
+        """Undo `rewards`."""
+        return (values * self.scale() / self.args.reward_gain if self.enabled else values).cpu().numpy()
+
     def scale(self) -> Tensor:
         """The deviation, but never so far below the largest value seen that a rare one would become huge."""
-        with_epsilon = (self.variance + 1e-8).sqrt()  # which suits only some units
         if self.args.normalize_range is None:
-            return with_epsilon
-        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, with_epsilon)
+            return (self.variance + 1e-8).sqrt()  # This epsilon suits only some units.
+        return self.variance.sqrt().maximum(self.peak / self.args.normalize_range).where(self.peak > 0, 1)
 
     def shift(self, observations: np.ndarray) -> np.ndarray:
         """Measured from the first observation. This comes before any cast to float32, in which 1e8 + 1 is 1e8."""
@@ -717,9 +728,9 @@ def training_seed(args: Args, index: int) -> int:
 class Resumable(gym.Wrapper):
     """Keeps what brings it back to any moment: the episode's seed, its actions, and numbers that outlive a reset."""
 
-    def __init__(self, args: Args, index: int, own_process: bool) -> None:
-        self.index, self.stride, self.own_process = index, args.num_envs, own_process
-        if own_process:  # It leaves stopping to the trainer.
+    def __init__(self, args: Args, index: int, trainer_pid: int) -> None:
+        self.index, self.stride, self.own_process = index, args.num_envs, os.getpid() != trainer_pid
+        if self.own_process:  # It leaves stopping to the trainer.
             for number in SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
             seed_all(training_seed(args, index))
@@ -767,7 +778,7 @@ class Envs:
     """Environments that step together: in this process, or each in one of its own."""
 
     def __init__(self, args: Args, processes: bool = False) -> None:
-        makers: list[Any] = [partial(Resumable, args, index, processes) for index in range(args.num_envs)]
+        makers: list[Any] = [partial(Resumable, args, index, os.getpid()) for index in range(args.num_envs)]
         apart = partial(gym.vector.AsyncVectorEnv, shared_memory=False, daemon=False)
         self.envs = apart(makers) if processes else gym.vector.SyncVectorEnv(makers)
         self.observe(self.envs.get_attr("latest"))
@@ -1100,7 +1111,7 @@ class Run(Progress):
         self.goals = {"stop_at_return": "return_mean"}  # a flag, and the score that ends the run by reaching it
         self.recorded, self.warn_once = False, cache(say)
         self.device = str(next(self.agent.parameters()).device)
-        self.saved = {"curves": "", "generators": get_generators(self.device)}
+        self.saved: dict[str, Any] = {"curves": "", "generators": get_generators(self.device)}
         if state := state_file(folder) or (args.resume and state_file(Path(args.resume))):
             saved = load(state, checkpoint=True)
             lacking = checkpointed.keys() - saved["state"][1].keys()

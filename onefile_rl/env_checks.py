@@ -83,7 +83,7 @@ def watch(script: Any, env: Any) -> Watched:
         script.require(hasattr(env, "env"), "`make_env` must start from `base_env`, or from `Scored(env)`")
         env = env.env
     env.env = Watched(env.env)
-    return env.env  # type: ignore[no-any-return]
+    return env.env
 
 
 def advice_on_space(space: gym.Space, trial: Trial, seen: list[Any]) -> Iterator[str]:

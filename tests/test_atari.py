@@ -128,6 +128,7 @@ def test_wide_layers_multiply_in_float32(script):
 @pytest.mark.scripts("fqf_atari")
 def test_an_id_means_what_it_is_registered_with(script):
     def registered(name, **keywords):
+        gym.register_envs(script.module.ale_py)
         keywords = gym.spec("ALE/Breakout-v5").kwargs | keywords
         gym.register(f"{name}-v0", "ale_py.env:AtariEnv", kwargs=keywords)
         return script.args(None, env_id=f"{name}-v0", num_envs=1, **SCREEN)

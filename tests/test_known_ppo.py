@@ -136,3 +136,12 @@ def test_adam_is_torchs_adamw(script):
         theirs.pow(4).sum().backward()
         reference.step()
     assert torch.allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.scripts("ppo_lunarlander")
+def test_the_entropy_boost_holds_the_policy_open_only_at_first(script):
+    def entropies(boost):
+        return logged(script.train("Bits", gamma=0.0, ent_boost=boost, log_every=128).folder, "losses/entropy")
+
+    plain, boosted = entropies(0.0), entropies(5.0)
+    assert plain[5] < 0.4 and boosted[5] > 0.6 and boosted[-1] < 0.2

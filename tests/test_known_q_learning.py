@@ -355,7 +355,7 @@ def test_dqns_dueling_and_exploration(script):
     set_values(agent.state_value, [10.0])
     set_values(agent.last, [5.0, 1.0])
     assert agent.value(states[:1]) == pytest.approx(12), "Q should be value + advantage - mean advantage."
-    chances = [script.module.explore(agent.args, agent, states, step, rng).mean() for step in (0, 500, 5000)]
+    chances = [script.module.explore(agent.args, agent, states, step, rng)[0].mean() for step in (0, 500, 5000)]
     assert chances == pytest.approx([0.5, 0.3, 0.1], abs=0.03), "Epsilon should fall linearly, then stay."
 
 

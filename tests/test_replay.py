@@ -77,6 +77,20 @@ def test_every_sample_is_what_the_actor_saw(script, num_envs, n_step, lengths):
         assert sum(each == env for each, _ in sampled) > 0.8 * 120, "Some steps are never sampled."
 
 
+@pytest.mark.scripts("dqn_cartpole")
+def test_a_window_ends_before_a_random_action(script):
+    rng, args = np.random.default_rng(0), script.args(buffer_size=37, num_envs=2, n_step=3, gamma=0.5)
+    replay, flags, no = script.module.Replay(args, 1, 1), rng.random((60, 2)) < 0.3, np.zeros(2, bool)
+    for time, at_random in enumerate(flags):
+        places = np.array([[2 * time], [2 * time + 1]])
+        replay.cut(at_random)
+        replay.add(script.module.Step(places, None, None, np.ones(2), no, no, places + 2, None), np.zeros((2, 1)))
+    batch = replay.sample(300, rng, torch.nn.Linear(1, 1))
+    for place, discount in zip(batch.observation[:, 0].int().tolist(), batch.discount.tolist(), strict=True):
+        later = [*flags[place // 2 + 1 :, place % 2][:2], True]
+        assert discount == 0.5 ** (1 + later.index(True))
+
+
 @pytest.mark.scripts(*ATARI_Q)
 def test_sampling_follows_priorities(script):
     rng, network = np.random.default_rng(0), torch.nn.Linear(1, 1)
