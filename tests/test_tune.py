@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import random
 import runpy
 import shlex
 import signal
@@ -24,7 +25,7 @@ from test_sweep_helpers import (  # noqa: F401
 
 from onefile_rl.flags import as_flags, flag_name
 from onefile_rl.report import plots
-from onefile_rl.tune import main, space
+from onefile_rl.tune import importance, main, space
 
 # ruff: noqa: F811
 STAND_IN = ["--script", "stand_in.py", "--space", "space.toml"]
@@ -99,6 +100,15 @@ def test_the_plot_shows_what_mattered(tune, home, monkeypatch):
     bars, first, _ = figures[0].axes
     assert [label.get_text() for label in bars.get_yticklabels()] == ["--rate", "--replay-bytes"]
     assert [abs(rate - 7) + score for rate, score in first.collections[0].get_offsets()] == [0] * 10
+
+
+def test_a_flag_that_does_nothing_explains_next_to_nothing():
+    rates, sizes = list(range(20)), [[8], [16, 16]] * 10
+    idle = random.Random(0).sample(rates, len(rates))
+    peaked = importance.ranks([-abs(rate - 9) for rate in rates])
+    assert importance.explained(rates, peaked) > 0.9 > 0.1 > importance.explained(idle, peaked)
+    assert importance.explained(sizes, peaked) == 0
+    assert importance.explained(sizes, importance.ranks(sizes)) == pytest.approx(1)
 
 
 def test_failed_trials_are_named_and_the_search_goes_on(tune, home):

@@ -1,7 +1,7 @@
 """Tables, learning curves and statistics across tasks, from run folders.
 
-    python benchmark/report.py runs --out report
-    python benchmark/report.py paper.toml --out paper
+    onefile-rl report runs --out report
+    onefile-rl report paper.toml --out paper
 
 A TOML file chooses the runs, labels, figures and tables: see docs/reports.md. Start with report.md in the output
 folder. Each table is also there as CSV and LaTeX, each figure as PDF and PNG, and the plotted curves as curves.csv.
@@ -181,7 +181,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser("onefile-rl report", description=__doc__, formatter_class=formatter)
     add = parser.add_argument
     add("paths", nargs="+", type=Path, metavar="path", help="run folders or folders above them, and a TOML file")
     add("--out", type=Path, default=Path("report"), help="where to write (default: report)")

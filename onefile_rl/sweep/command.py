@@ -1,7 +1,7 @@
 """Run scripts x environments x seeds x grids of flags, on this machine or as a Slurm job array.
 
-    python benchmark/sweep.py benchmark/suites/smoke.toml --log-dir runs --workers 2
-    python benchmark/sweep.py --scripts ppo_lunarlander --seeds 1 2 3 --grid gamma 0.99 0.995 -- --preset fast
+    onefile-rl sweep smoke --log-dir runs --workers 2
+    onefile-rl sweep --scripts ppo_lunarlander --seeds 1 2 3 --grid gamma 0.99 0.995 -- --preset fast
 
 Flags after `--` go to every run. The same command again does only what is unfinished.
 Exit codes: 0 nothing failed, 1 a run failed, 2 bad input, 75 paused.
@@ -28,7 +28,9 @@ from onefile_rl.user_input import BadInput, exit_code
 
 def parse_arguments(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     formatter = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        "onefile-rl sweep", description=__doc__, formatter_class=formatter, allow_abbrev=False
+    )
     add = parser.add_argument
     add("suite", nargs="?", type=Path, help="a TOML file, or a shipped suite's name; the flags below override it")
     add("--scripts", nargs="+", help="paths, or shipped scripts' names")

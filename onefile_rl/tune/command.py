@@ -35,7 +35,9 @@ REFUSED = {
 
 def parse_arguments(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     formatter = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        "onefile-rl tune", description=__doc__, formatter_class=formatter, allow_abbrev=False
+    )
     add = parser.add_argument
     add("--script", required=True, help="a path, or a shipped script's name")
     add("--env", help="an environment id (default: the script's own)")

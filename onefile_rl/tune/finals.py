@@ -69,8 +69,10 @@ def table(finalists: list[Finalist], metric: str) -> Table:
         mean = marked(statistics.fmean(each.scores), each.runs)
         spread = statistics.stdev(each.scores) if len(each.scores) > 1 else None
         flags = shlex.join(as_flags(each.changes))
-        rows.append([each.name, len(each.scores), mean, spread, min(each.scores), max(each.scores), flags])
-    columns = ["Settings", "Seeds", "Return" if metric == "return" else "Success", "SD", "Lowest", "Highest", "Flags"]
+        steps = round(statistics.fmean(run.result["steps"] for run in each.runs))  # Longer rollouts overshoot more.
+        rows.append([each.name, len(each.scores), steps, mean, spread, min(each.scores), max(each.scores), flags])
+    score = "Return" if metric == "return" else "Success"
+    columns = ["Settings", "Seeds", "Steps", score, "SD", "Lowest", "Highest", "Flags"]
     return Table(columns, rows, [failure for each in finalists for failure in each.failures])
 
 

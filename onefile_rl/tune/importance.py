@@ -1,12 +1,13 @@
 """What the search saw: a table of its trials, and a figure of how much each flag mattered."""
 
 import math
-import warnings
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
-import optuna
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullFormatter
 from optuna.trial import FrozenTrial
@@ -17,6 +18,7 @@ from onefile_rl.tune.space import encoded, is_number
 from onefile_rl.tune.study import Study, outcome
 
 COLUMNS = 3
+MIN_TRIALS = 10  # With fewer, chance decides which flag seems to matter.
 LOOKS: dict[str, dict[str, Any]] = {
     "finished": {"marker": "o", "color": "#0072B2", "s": 14},
     "pruned": {"marker": "x", "color": "0.55", "s": 12, "linewidths": 0.8},
@@ -36,26 +38,37 @@ def trials_table(study: Study) -> Table:
     return Table(["Trial", "Outcome", "Search score", *study.plan.space, "Cause"], rows)
 
 
-def importances(study: Study) -> dict[str, float]:
-    """Shares of 1, by PED-ANOVA: how unlike the rest the best trials are in each flag. Empty with too few trials.
+def ranks(keys: Sequence[Any]) -> np.ndarray:
+    """Equal keys share their mean rank."""
+    ordered = sorted(keys)
+    return np.array([bisect_left(ordered, key) + bisect_right(ordered, key) for key in keys]) / 2
 
-    It uses only ranks, so pruned and failed trials count too, below all that finished.
+
+def explained(values: list[Any], scores: np.ndarray) -> float:
+    """The adjusted R squared of a fit to the scores: a parabola in a number's rank, or a mean for each other choice."""
+    if all(map(is_number, values)):
+        columns = np.vander(ranks(values) / len(values), 3)
+    else:
+        choices = list(map(encoded, values))
+        columns = np.equal.outer(choices, sorted(set(choices))).astype(float)
+    weights, _, fitted, _ = np.linalg.lstsq(columns, scores)
+    if fitted >= len(scores):
+        return 0.0
+    noise = np.square(scores - columns @ weights).sum() / (len(scores) - fitted)
+    return max(0.0, float(1 - noise / scores.var(ddof=1)))
+
+
+def importances(study: Study) -> dict[str, float]:
+    """The share of the variance in the trials' ranks that each flag explains alone. Empty with too few trials.
+
+    Pruned and failed trials rank below all that finished.
     """
     trials = ended(study)
-    if len(trials) < 5 or len({trial.value for trial in trials}) < 2:
+    standings = [(outcome(trial) == "finished", trial.values[0] if trial.values else -math.inf) for trial in trials]
+    if len(trials) < MIN_TRIALS or len(set(standings)) < 2:
         return {}
-
-    def standing(trial: FrozenTrial) -> tuple[bool, float]:
-        return outcome(trial) == "finished", trial.values[0] if trial.values else -math.inf
-
-    ranks = {key: rank for rank, key in enumerate(sorted(set(map(standing, trials))))}
-    copy = optuna.create_study(direction="maximize")
-    for trial in trials:
-        options: dict[str, Any] = {"params": trial.params, "distributions": trial.distributions}
-        copy.add_trial(optuna.trial.create_trial(value=ranks[standing(trial)], **options))
-    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
-        return optuna.importance.get_param_importances(copy, evaluator=evaluator)
+    settings = list(map(study.settings, trials))
+    return {name: explained([each[name] for each in settings], ranks(standings)) for name in study.plan.space}
 
 
 def draw_flag(axes: Axes, study: Study, name: str) -> None:
@@ -66,7 +79,7 @@ def draw_flag(axes: Axes, study: Study, name: str) -> None:
         axes.set_xticks(range(len(entry)), labels, rotation=30 if len("".join(labels)) > 24 else 0)
         axes.set_xlim(-0.5, len(entry) - 0.5)
     elif entry["log"] and entry["high"] >= 10 * entry["low"]:
-        axes.set_xscale("log")
+        axes.set(xscale="log", xlim=(entry["low"] / 1.2, entry["high"] * 1.2))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
     else:
@@ -89,8 +102,9 @@ def draw(study: Study, stem: Path) -> None:
     grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
     bars = figure.add_subplot(grid[0, :])
     bars.barh([f"--{name}" for name in names], [shares.get(name, 0) for name in names], color="#0072B2")
-    bars.set(xlabel="Importance (PED-ANOVA)" if shares else "Too few different scores to tell what mattered")
-    bars.set(xlim=(0, None if shares else 1), ylim=(len(names) - 0.5, -0.5))
+    unknown = f"To tell what mattered takes {MIN_TRIALS} trials, with different scores"
+    bars.set(xlabel="Share of the variance in the trials' ranks that the flag explains" if shares else unknown)
+    bars.set(xlim=(0, 1), ylim=(len(names) - 0.5, -0.5))
     bars.grid(False, axis="y")
     for index, name in enumerate(names):
         axes = figure.add_subplot(grid[1 + index // columns, index % columns])
