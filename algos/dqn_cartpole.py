@@ -154,6 +154,7 @@ PRESETS = {
         hidden_sizes=(128, 128),
         normalize_observations=True,
         normalize_rewards=True,
+        reward_gain=10.0,
         dueling=True,
         double_q=True,
         n_step=3,
