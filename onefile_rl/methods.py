@@ -20,7 +20,7 @@ class Method:
     runs: dict[str, list[Run]]  # by environment, in order of seed
     label: str = ""  # in tables
     legend: str = ""  # in figures: shorter, and shared by methods that differ only from one environment to the next
-    note: str = ""  # says what was pooled on purpose
+    note: str = ""  # what a reader must know, such as what was pooled on purpose
 
     @property
     def every_run(self) -> list[Run]:
@@ -111,6 +111,8 @@ def pool(runs: list[Run], by_name: bool = True) -> tuple[list[Method], list[Left
     kinds = split(hashes, lambda group: (name(group[0]), kind(group[0])))
     methods = [as_method(run for group in part for run in group) for alike in kinds for part in join(alike)]
     label(methods)
+    for namesakes in (part for met in meetings(methods) for part in split(met, lambda method: method.example.name)):
+        note_other_code(namesakes)
     return sorted(methods, key=lambda method: method.label), left_out
 
 
@@ -121,7 +123,7 @@ def groups(methods: list[Method], envs: list[str] | None = None) -> list[tuple[s
 
 
 def notes(methods: list[Method]) -> list[str]:
-    """What a reader of these methods' scores must know: what was pooled on purpose, and whose inputs differ."""
+    """What a reader of these methods' scores must know: their own notes, and whose inputs differ."""
     found = [method.note for method in methods if method.note]
     for met in sorted(meetings(methods), key=lambda met: [method.label for method in met]):
         runs = [run for method in met for run in method.every_run]
@@ -194,6 +196,13 @@ def label(methods: list[Method]) -> None:
     alike = [twins for met in meetings(methods) for twins in split(met, lambda method: method.legend) if len(twins) > 1]
     for method in (method for twins in alike for method in twins):
         method.legend = method.label
+
+
+def note_other_code(namesakes: list[Method]) -> None:
+    """Labels that name only settings would credit those with what an edit of the script did."""
+    if len({code(method.example) for method in namesakes}) > 1:
+        for method in (method for method in namesakes if " source=" not in method.label):
+            method.note = f"The methods named {method.example.name} also differ in their code."
 
 
 def in_words(key: str, value: Any) -> str:

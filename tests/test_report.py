@@ -144,6 +144,14 @@ def test_a_comment_does_not_split_a_method_but_a_module_or_a_start_does(tmp_path
     assert (sorted(found.values(), key=lambda each: each[PONG]), left_out) == (expected, [])
 
 
+@pytest.mark.parametrize(("source", "noted"), [("a = 2", True), ("a = 1  # why", False)])
+def test_an_edit_is_not_credited_to_a_setting(tmp_path, source, noted):
+    make_new_run(tmp_path / "runs", source="a = 1")
+    make_new_run(tmp_path / "runs", digest="b", origin="t" if noted else "s", source=source, rate=2)
+    report.report([tmp_path / "runs"], tmp_path, [TAG])
+    assert ("also differ in their code" in (tmp_path / "report.md").read_text()) == noted
+
+
 def test_a_method_spans_built_in_ids_and_the_users_own(tmp_path):
     make_new_run(tmp_path, source="a = 1")
     make_new_run(tmp_path, env="mine:A-v0", digest="b", origin="t", source="a = 1  # why")
