@@ -6,6 +6,7 @@ import json
 import signal
 import struct
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -151,3 +152,16 @@ def test_track(script, tmp_path):
     again = script.elsewhere().train(total_timesteps=384).folder
     assert again.name == script.folder().name, "As if the run had been deleted and made again."
     assert json.loads((again / "origin.json").read_text())["id"] != next(iter(names))[2]
+
+
+@pytest.mark.scripts("ppo_lunarlander")
+def test_track_sends_each_point_once_after_a_crash(script, monkeypatch):
+    tracker, record = mock.Mock(**{"finish.return_value": None}), script.module.Run.record
+    monkeypatch.setattr("wandb.init", lambda **_: tracker)
+    options = {"total_timesteps": 512, "track": True}
+    script.pause(128, monkeypatch, **options)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(script.module.Run, "record", lambda run, step: record(run, step) or 1 / (run.step < 400))
+        script.train(**options)
+    rows = (script.train(**options).folder / "metrics.csv").read_text().splitlines()[1:]
+    assert [call.kwargs["step"] for call in tracker.log.call_args_list] == list(range(len(rows)))

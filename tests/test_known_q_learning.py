@@ -233,6 +233,19 @@ def test_a_target_counts_by_the_width_of_its_bin(script, monkeypatch, weigh_targ
 
 
 @pytest.mark.scripts("fqf_atari")
+def test_narrow_upper_bins_do_not_inflate_a_value(script, monkeypatch):
+    edges = 1 - torch.linspace(1, 0, 33) ** 1.3
+
+    def propose(_, features):
+        rows = edges.to(features.device).expand(len(features), -1) + 0 * features[:, :1]
+        return rows, (rows[:, :-1] + rows[:, 1:]).detach() / 2, rows[:, 0]
+
+    monkeypatch.setattr(script.module.Agent, "propose", propose)
+    run = script.train("Drip", kappa=0.01, num_quantiles=32, num_cosines=32, total_timesteps=4800, batch_size=32)
+    assert run.value() == pytest.approx(1, abs=0.2), "By default, a target must count by the width of its bin."
+
+
+@pytest.mark.scripts("fqf_atari")
 def test_neither_loss_reaches_the_other_network(script, monkeypatch):
     def reached(silenced, silence):
         agent = script.agent()

@@ -105,6 +105,15 @@ class Lottery(Toy):
         return draw if self.chance is None else float(draw < self.chance), True, False
 
 
+class Drip(Lottery):
+    """One state for ever, which pays 1 one time in ten."""
+
+    chance = 0.1
+
+    def play(self, choice):
+        return float(self.np_random.random() < self.chance), False, self.time == 50
+
+
 class TwoPeaks(Lottery):
     """Mostly a little above 0, and one time in eight a little above 2."""
 
