@@ -109,7 +109,8 @@ class Args:
     autotune: bool = True  # tune the temperature, the weight of the policy's entropy, toward --target-entropy
     alpha: NonNegativeFloat = 0.2  # the temperature with --no-autotune
     initial_alpha: PositiveFloat = 1.0  # the temperature's first value with --autotune
-    target_entropy: float | None = None  # the policy's wanted entropy; None: minus the action size
+    target_entropy: float | None = None  # the policy's wanted entropy; None: --entropy-per-action for each dimension
+    entropy_per_action: float = -1.0  # without --target-entropy, the wanted entropy of each dimension of the action
     policy_lr: NonNegativeFloat = 3e-4  # Adam's learning rate for the actor
     q_lr: NonNegativeFloat = 1e-3  # Adam's learning rate for the critics and the temperature
     anneal_fraction: Fraction = 0.0  # last part of the run, over which actor's and critics' learning rates fall to 0
@@ -155,13 +156,14 @@ PRESETS = {
         preset="fast",
         total_timesteps=300_000,
         num_envs=8,
-        learning_starts=10_000,
         hidden_sizes=(128, 128),
         normalize_observations=True,
+        normalize_rewards=True,
+        reward_gain=10.0,
         gamma=0.993,
         tau=0.02,
-        initial_alpha=0.2,
-        target_entropy=-1.5,
+        initial_alpha=0.1,
+        entropy_per_action=-0.5,
         policy_lr=1e-3,
         anneal_fraction=0.5,
         batch_size=128,
@@ -175,13 +177,14 @@ PRESETS = {
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
 ACTING = {"normalize_observations", "normalize_rewards", "normalize_range", "reward_gain", "layer_norm"}
 # --resume may change these, besides the length and the evaluation.
-ADJUSTABLE = {"policy_lr", "q_lr", "alpha", "target_entropy", "anneal_fraction", "tau", "batch_size"}
-ADJUSTABLE |= {"train_frequency", "gradient_steps"}
+ADJUSTABLE = {"policy_lr", "q_lr", "alpha", "target_entropy", "entropy_per_action", "anneal_fraction", "tau"}
+ADJUSTABLE |= {"batch_size", "train_frequency", "gradient_steps"}
 
 
 def idle_flags(args: Args) -> dict[str, bool]:
     """Whether each of these flags does nothing, given the others."""
     idle = dict.fromkeys(["initial_alpha", "target_entropy"], not args.autotune)
+    idle["entropy_per_action"] = not args.autotune or args.target_entropy is not None
     return idle | {"alpha": args.autotune, "reward_gain": not args.normalize_rewards}
 
 
@@ -290,7 +293,7 @@ def update_actor(args: Args, agent: Agent, target: Agent, optimizers: dict[str, 
 
         entropy = -log_prob.detach().mean()
         if args.autotune:
-            wanted = -len(agent.low) if args.target_entropy is None else args.target_entropy
+            wanted = args.entropy_per_action * len(agent.low) if args.target_entropy is None else args.target_entropy
             optimizers["alpha"].minimize(agent.log_alpha * (entropy - wanted))
     return {"actor_loss": actor_loss, "entropy": entropy, "alpha": alpha}
 
