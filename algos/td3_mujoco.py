@@ -102,6 +102,7 @@ class Args:
     # Learning
     gamma: Fraction = 0.99  # discount factor of future rewards
     n_step: Size = 1  # rewards summed before bootstrapping
+    cut_n_step: bool = False  # end those sums before each random action of --learning-starts
     tau: Fraction = 0.005  # share of actor and critics mixed into their targets at each of the actor's turns
     exploration_noise: NonNegativeFloat = 0.1  # deviation of the noise on actions, whose bounds count as -1 and 1
     policy_noise: NonNegativeFloat = 0.2  # deviation of the noise on the target's next action
@@ -150,14 +151,17 @@ PRESETS = {
         preset="fast",
         total_timesteps=300_000,
         num_envs=8,
-        learning_starts=10_000,
+        learning_starts=5_000,
         hidden_sizes=(128, 128),
         normalize_observations=True,
+        normalize_rewards=True,
+        reward_gain=10.0,
         gamma=0.993,
-        n_step=3,
+        n_step=2,
+        cut_n_step=True,
         tau=0.02,
         exploration_noise=0.2,
-        saturation_penalty=0.1,
+        saturation_penalty=0.01,
         learning_rate=1e-3,
         anneal_fraction=0.5,
         batch_size=128,
@@ -176,7 +180,8 @@ ADJUSTABLE |= {"gradient_steps"}
 
 def idle_flags(args: Args) -> dict[str, bool]:
     """Whether each of these flags does nothing, given the others."""
-    return {"noise_clip": not args.policy_noise, "reward_gain": not args.normalize_rewards}
+    idle = {"noise_clip": not args.policy_noise, "cut_n_step": args.n_step == 1}
+    return idle | {"reward_gain": not args.normalize_rewards}
 
 
 # ==== Batched layers ====
@@ -341,6 +346,7 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
                     actions = explore(observations).cpu().numpy()
             else:
                 actions = rng.uniform(-1, 1, (args.num_envs, len(agent.low)))
+                replay.cut(args.cut_n_step)
             envs.send(to_bounds(actions, agent.low, agent.high, agent.form))
             step = envs.receive()
             agent.return_moments.see_rewards(step.reward, step, discounted)
