@@ -107,7 +107,8 @@ class Args:
     tau: Fraction = 0.005  # share of the critics mixed into their targets at each update
     alpha: NonNegativeFloat = 0.2  # the temperature: weight of the policy's entropy
     autotune: bool = True  # tune the temperature toward --target-entropy
-    target_entropy: float | None = None  # the policy's wanted entropy; None: minus the action size
+    target_entropy: float | None = None  # the policy's wanted entropy; None: --entropy-per-action for each dimension
+    entropy_per_action: float = -1.0  # without --target-entropy, the wanted entropy of each dimension of the action
     learning_rate: NonNegativeFloat = 3e-4  # Adam's learning rate for the actor
     q_lr: NonNegativeFloat = 3e-4  # Adam's learning rate for the critics
     alpha_lr: NonNegativeFloat = 3e-4  # Adam's learning rate for the temperature
@@ -185,10 +186,12 @@ PRESETS = {
         activation="SiLU",
         layer_norm=True,
         normalize_observations=True,
-        gamma=0.92,
+        normalize_rewards=True,
+        reward_gain=3.0,
+        gamma=0.97,
         tau=0.02,
         alpha=0.05,
-        target_entropy=-1.5,
+        entropy_per_action=-0.75,
         learning_rate=2e-3,
         q_lr=3e-3,
         alpha_lr=1e-3,
@@ -256,13 +259,14 @@ PRESETS = {
 ACTING = {"normalize_observations", "normalize_rewards", "normalize_range", "reward_gain", "layer_norm", "activation"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "q_lr", "alpha_lr", "model_lr", "target_entropy", "model_ratio", "rollout_length"}
-ADJUSTABLE |= {"anneal_fraction", "tau", "batch_size", "train_frequency", "gradient_steps"}
+ADJUSTABLE |= {"entropy_per_action", "anneal_fraction", "tau", "batch_size", "train_frequency", "gradient_steps"}
 
 
 def idle_flags(args: Args) -> dict[str, bool]:
     """Whether each of these flags does nothing, given the others."""
     idle = {name: not any(args.model_ratio) for name in vars(args) if re.match("model_(?!ratio)|.*rollout", name)}
     idle["reward_gain"] = not args.normalize_rewards
+    idle["entropy_per_action"] = not args.autotune or args.target_entropy is not None
     return idle | dict.fromkeys(["target_entropy", "alpha_lr"], not args.autotune)
 
 
@@ -478,7 +482,7 @@ def sac_update(args: Args, agent: Agent, target: nn.Module, optimizers: dict[str
 
     entropy = -log_prob.detach().mean()
     if args.autotune:
-        wanted = -len(agent.low) if args.target_entropy is None else args.target_entropy
+        wanted = args.entropy_per_action * len(agent.low) if args.target_entropy is None else args.target_entropy
         optimizers["alpha"].minimize(agent.log_alpha_factor * (entropy - wanted))
     with torch.no_grad():
         for slow, fast in zip(target.parameters(), agent.critics.parameters(), strict=True):
