@@ -85,7 +85,7 @@ def add_normalizers(old: dict[str, Any]) -> None:
     """Give the state of a script with flat observations the statistics that it lacks, at values that change nothing."""
     parts, size = old["state"], old["spaces"]["observation_size"]
     name = "observation_moments" if old["algorithm"] == "ppo_lunarlander" else "moments"
-    first = {}
+    first: dict[str, torch.Tensor] = {}
     for module, shape in ((name, (size,)), ("return_moments", ())):
         first |= {f"{module}.{buffer}": torch.zeros(shape) for buffer in ("mean", "origin", "peak")}
         first |= {f"{module}.count": torch.tensor(0), f"{module}.variance": torch.ones(shape)}
