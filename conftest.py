@@ -8,6 +8,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 import tyro
 from harness import ALL, ROOT, Script
 
@@ -25,6 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    torch.set_num_threads(1)  # Workers share the cores, and threads that wait for each other would spin.
     config.addinivalue_line("markers", "scripts(*names): the scripts that a test applies to; all if unmarked")
     config.addinivalue_line("markers", "shared(*names): tests shared code, so the stand-ins and these stand for all")
     copy = config.getoption("script")

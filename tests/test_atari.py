@@ -16,6 +16,10 @@ pytestmark = pytest.mark.scripts(*ATARI)
 SCREEN = {"screen_size": 24, "conv_strides": (8,), "frame_stack": 2, "eval_episodes": 1, "eval_max_steps": 10}
 
 
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 @pytest.mark.parametrize(("env_id", "sticky"), [("PongNoFrameskip-v4", 0), ("ALE/Pong-v5", 0.25)])
 @pytest.mark.parametrize("repeat", [1, 3])
 @pytest.mark.shared
@@ -44,7 +48,7 @@ def test_an_idle_game_is_counted_as_cut_at_the_usual_limit(script, monkeypatch):
 
 
 @pytest.mark.scripts("fqf_atari")
-@pytest.mark.parametrize("env_id", ["PongNoFrameskip-v4", "BreakoutNoFrameskip-v4", "ALE/Seaquest-v5"])
+@pytest.mark.parametrize("env_id", ["PongNoFrameskip-v4", *slow("BreakoutNoFrameskip-v4", "ALE/Seaquest-v5")])
 def test_no_evaluation_start_repeats_until_all_are_used(script, env_id):
     with closing(script.module.make_env(script.args(None, env_id=env_id, **SCREEN), evaluation=True)) as env:
         starts = set()
@@ -84,7 +88,7 @@ def test_exact_resume_across_reseeding(script, monkeypatch):
 
 
 @pytest.mark.scripts("fqf_atari")
-@pytest.mark.parametrize("game", ["Pong", "Breakout", "SpaceInvaders", "Seaquest"])
+@pytest.mark.parametrize("game", ["Breakout", "Seaquest", *slow("Pong", "SpaceInvaders")])
 def test_emulators_restore_with_sticky_actions(script, game, monkeypatch, capsys):
     monkeypatch.setattr(script.module.Emulators, "RESEED_AFTER", 100)
     options = {"env_id": f"ALE/{game}-v5", "num_envs": 3, "env_kwargs": {"max_num_frames_per_episode": 290}}

@@ -56,6 +56,7 @@ def only_new(script, *known):
     return folder
 
 
+@pytest.mark.shared("mbpo_reacher", "ppo_atari")
 def test_a_finished_run_trains_longer(script, capsys):
     first = script.train(**unscheduled(script, total_timesteps=240)).folder
     first = first.rename(first.with_name("my first é"))

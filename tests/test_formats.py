@@ -91,7 +91,7 @@ def test_upgrade_refuses_what_it_cannot_read_and_leaves_models_alone(tmp_path, c
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("release", ["06c7a27", "fb233b4"])
+@pytest.mark.parametrize("release", [pytest.param("06c7a27", marks=pytest.mark.shared("mbpo_reacher")), "fb233b4"])
 def test_training_computes_what_the_release_did(script, release, monkeypatch, capsys):
     """Left out are FQF's corrected targets, and the normalisers, which now round in another way."""
     if release == "06c7a27" and script.name not in RELEASED:
@@ -144,7 +144,7 @@ def test_the_names_that_the_manual_showed_keep_their_arguments(script):
     for name, parameters in pairs:
         item = functools.reduce(getattr, name.split("."), script.module)
         if parameters is not None:
-            today = inspect.signature(item).parameters.values()
+            today = [each for each in inspect.signature(item).parameters.values() if each.kind != each.VAR_KEYWORD]
             found = [each.name + "=" * (each.default is not each.empty) for each in today]
             assert found[: len(parameters)] == parameters, name
             assert all(each.endswith("=") for each in found[len(parameters) :]), f"{name} needs a new argument"

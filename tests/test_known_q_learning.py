@@ -140,14 +140,17 @@ def test_intervals_do_not_interfere(script, num_envs, monkeypatch):
     syncs, updates, compute_loss = [], [], script.module.compute_loss
     monkeypatch.setattr(script.module.Agent, "load_state_dict", lambda *_: syncs.append(1), raising=False)
     monkeypatch.setattr(script.module, "compute_loss", lambda *inputs: updates.append(1) or compute_loss(*inputs))
-    intervals = {"train_frequency": 10, "target_network_frequency": 501, "learning_starts": 400}
-    script.train(total_timesteps=5100, num_envs=num_envs, batch_size=2, **intervals)
-    assert len(syncs) == 10, "5,100 steps hold 10 multiples of 501, whatever the other interval and --num-envs."
-    assert len(updates) == pytest.approx(470, abs=1), "There should be an update for every 10 steps from step 400."
+    intervals = {"train_frequency": 10, "target_network_frequency": 151, "learning_starts": 100}
+    script.train(total_timesteps=1600, num_envs=num_envs, batch_size=2, **intervals)
+    assert len(syncs) == 10, "1,600 steps hold 10 multiples of 151, whatever the other interval and --num-envs."
+    assert len(updates) == pytest.approx(150, abs=1), "There should be an update for every 10 steps from step 100."
 
 
 @pytest.mark.scripts(*QUANTILE)
-@pytest.mark.parametrize(("kappa", "expected"), [(0.01, MIDPOINTS.tolist()), (1.0, [0.274, 0.436, 0.564, 0.726])])
+@pytest.mark.parametrize(
+    ("kappa", "expected"),
+    [(0.01, MIDPOINTS.tolist()), pytest.param(1.0, [0.274, 0.436, 0.564, 0.726], marks=pytest.mark.shared)],
+)
 def test_quantiles_of_a_uniform_reward(script, kappa, expected):
     run = script.train("Lottery", kappa=kappa, batch_size=256, learning_rate=3e-3)
     agent = run.agent

@@ -21,7 +21,8 @@ def actions_of(script, factor, **changes):
 
     fast, small = vars(script.module.PRESETS["fast"]), script.settings(total_timesteps=480)
     sizes = {name: value for name, value in small.items() if name.endswith(("size", "sizes", "_starts", "steps"))}
-    place = {name: small[name] for name in ("env_kwargs", "log_dir", "device", "compile", "eval_episodes")}
+    sizes |= {"gradient_steps": 1} if script.name == "mbpo_reacher" else {}
+    place = {name: small[name] for name in ("env_kwargs", "log_dir", "device", "threads", "compile", "eval_episodes")}
     plain = {"horizon": 500, "reward_power": 1.0, "success_bonus": 0.0} | BOTH if "horizon" in fast else {}
     script.module.train(script.module.Args(**fast | sizes | place | plain | changes), walk)
     return np.array(taken)
@@ -45,7 +46,7 @@ def test_values_undo_the_reward_scale(script):
     assert script.train("Constant", {"reward": 50.0}, reward_scale=0.02).value() == pytest.approx(500, rel=0.06)
 
 
-@pytest.mark.parametrize(("offset", "gap"), [(1e8, 1.0), (0.0, 1e-7)])
+@pytest.mark.parametrize(("offset", "gap"), [(1e8, 1.0), pytest.param(0.0, 1e-7, marks=pytest.mark.shared)])
 def test_a_small_difference_is_seen_and_the_statistics_travel_with_the_model(script, offset, gap):
     run = script.train("FarBit", {"offset": offset, "gap": gap}, **BOTH)
     assert run.score(eval_episodes=20)["return_mean"] == 1, "By chance: is the normaliser saved, used, and exact?"
