@@ -237,7 +237,8 @@ def explore(
     args: Args, agent: Agent, observations: np.ndarray, step: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The best actions, but with a chance of epsilon random ones; and which of them are random."""
-    epsilon = args.end_e if args.init_from else np.interp(step, [0, args.exploration_steps], [args.start_e, args.end_e])
+    left = 0 if args.init_from else max(0, 1 - step / args.exploration_steps)
+    epsilon = args.end_e + left * (args.start_e - args.end_e)
     random_actions = rng.integers(agent.num_actions, size=len(observations))
     at_random = rng.random(len(observations)) < epsilon
     actions = random_actions if at_random.all() else np.where(at_random, random_actions, agent.act(observations))
