@@ -12,7 +12,7 @@ BOTH = {"normalize_observations": True, "normalize_rewards": True}
 
 
 def actions_of(script, factor, **changes):
-    """Every action of a short run with the fast preset, in training and in evaluation."""
+    """Every action of a short run with the fast preset, in training and in evaluation; and its last weights."""
     taken = []
 
     def walk(**options):
@@ -24,15 +24,17 @@ def actions_of(script, factor, **changes):
     sizes |= {"gradient_steps": 1} if script.name == "mbpo_reacher" else {}
     place = {name: small[name] for name in ("env_kwargs", "log_dir", "device", "threads", "compile", "eval_episodes")}
     plain = {"horizon": 500, "reward_power": 1.0, "success_bonus": 0.0} | BOTH if "horizon" in fast else {}
-    script.module.train(script.module.Args(**fast | sizes | place | plain | changes), walk)
-    return np.array(taken)
+    result = script.module.train(script.module.Args(**fast | sizes | place | plain | changes), walk)
+    return np.array(taken), list(script.module.load_agent(f"{result['folder']}/model.pt").parameters())
 
 
 def test_multiplying_the_rewards_changes_no_action(script):
-    usual = actions_of(script, 1)
+    usual, usual_weights = actions_of(script, 1)
     for factor in (1024, 1 / 1024):
-        assert np.array_equal(actions_of(script, factor), usual), "Something in the fast preset has the rewards' units."
-    assert not np.array_equal(actions_of(script, -1), usual), "The run is too short for rewards to decide anything."
+        actions, weights = actions_of(script, factor)
+        assert np.array_equal(actions, usual), "Something in the fast preset has the rewards' units."
+        assert all(map(torch.equal, weights, usual_weights)), "The units change the weights, and so later actions."
+    assert not np.array_equal(actions_of(script, -1)[0], usual), "The run is too short for rewards to decide anything."
 
 
 @pytest.mark.parametrize("reward", [-1e-4, 300.0])
