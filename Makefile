@@ -3,12 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Which build of torch: auto, cpu, cuda (PyPI's), or one of PyTorch's own, such as cu126 for GPUs before the T4.
 TORCH ?= auto
-PIN := $(shell grep '^torch==' requirements.txt)
+PINS ?= requirements.txt
+PIN := $(shell grep '^torch==' $(PINS))
 # Where the CPU does the work and has bfloat16 instructions, these save a third of the time. Elsewhere they can cost much.
 QUICK = $(shell grep -qsw avx512_bf16 /proc/cpuinfo && [ $$(nproc) -gt 1 ] && ! nvidia-smi -L >/dev/null 2>&1 \
     && echo --precision bf16 --threads 2)
 
-.PHONY: pong install test check results
+.PHONY: pong install test floors check results
 
 pong: install
 	$(BIN)/python algos/fqf_atari.py --env-id PongNoFrameskip-v4 --preset fast $(QUICK) $(ARGS)
@@ -17,6 +18,11 @@ install: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# The oldest versions that pyproject.toml allows, in an environment of their own, with the quick tests.
+floors:
+	$(MAKE) install VENV=build/floors PINS=requirements-floors.txt
+	build/floors/bin/pytest -n auto --maxprocesses 8 tests/test_known_*.py tests/test_formats.py $(ARGS)
 
 check: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -34,7 +40,7 @@ $(BIN)/pip:
 # On Linux, PyPI's torch brings gigabytes of CUDA. So `auto` keeps a torch that is there, and else takes a CPU build on a
 # machine with no GPU, unless that may be a cluster's login node. A named build is looked for where pip already looks,
 # then at PyTorch's own index.
-$(VENV)/.torch-$(TORCH): requirements.txt | $(BIN)/pip
+$(VENV)/.torch-$(TORCH): $(PINS) | $(BIN)/pip
 	@set -e; build=$(TORCH); \
 	if [ $$build != auto ]; then $(BIN)/pip uninstall -qy torch 2>/dev/null; rm -f $(VENV)/.torch-[!a]*; \
 	elif ! { $(BIN)/pip show -q torch || nvidia-smi -L || command -v sbatch; } >/dev/null 2>&1; then build=cpu; fi; \
@@ -46,7 +52,7 @@ $(VENV)/.torch-$(TORCH): requirements.txt | $(BIN)/pip
 	@touch $@
 
 $(VENV)/.installed: $(VENV)/.torch-$(TORCH) pyproject.toml
-	$(BIN)/pip install -q -r requirements.txt
+	$(BIN)/pip install -q -r $(PINS)
 	$(BIN)/pip install -q --no-deps --editable .
 	@$(BIN)/python -c 'import torch; print("Installed torch", torch.__version__, "with" if torch.version.cuda else "without", "CUDA. For another build: make install TORCH=cpu, cuda or cu126")'
 	@$(BIN)/python -c 'import Box2D' 2>/dev/null \

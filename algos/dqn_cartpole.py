@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "filelock>=4.7", "gymnasium[classic-control]>=1.4", "moviepy>=2.2", "numpy>=2.1", "psutil", "pydantic>=2.11",
-#     "tensorboard", "torch>=2.13", "tqdm", "tyro>=1.0",
+#     "filelock>=3.30", "gymnasium[classic-control]>=1.1", "moviepy>=2.2", "numpy>=1.26", "psutil", "pydantic>=2.11",
+#     "tensorboard", "torch>=2.8", "tqdm", "tyro>=1.0",
 # ]
 # ///
 """DQN on CartPole, or on any environment with Discrete actions: the script to read first.
@@ -48,7 +48,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, cast
 
@@ -82,6 +82,7 @@ class Args:
     # The task
     env_id: str = "CartPole-v1"  # a Gymnasium id with Discrete actions, or module:Env-v0
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # keywords for the environment, as JSON
+    action_masks: bool = False  # take only the actions that info["action_mask"], or `action_masks()`, allows
     seed: Seed = 1  # seeds the weights, the exploration and the environments
     total_timesteps: PositiveInt = 500_000  # a step is one action in one environment
     num_envs: Size = 1  # environments stepped together
@@ -197,21 +198,27 @@ class Agent(nn.Module):
         self.moments = Normalizer(args, args.normalize_observations, observation_size)
         self.return_moments = Normalizer(args, args.normalize_rewards)
 
-    def forward(self, observations: Tensor) -> Tensor:
-        """Each action's value [B, A]."""
-        features = self.body(self.moments(observations))
-        if self.state_value is None:
-            return self.last(features)
-        advantages = self.last(features)  # Wang et al. 2015, arXiv 1511.06581, eq. 9
-        return self.state_value(features) + advantages - advantages.mean(dim=1, keepdim=True)
+    def rows(self, observations: np.ndarray, infos: Sequence[dict[str, Any]]) -> np.ndarray:
+        """What the network reads and the replay keeps: each observation, and with --action-masks its mask after it."""
+        shifted = self.moments.shift(observations)
+        return np.concatenate([shifted, action_masks(infos)], axis=1) if self.args.action_masks else shifted
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """Each action's value [B, A]. That of a forbidden one is minus infinity, so it is never the best."""
+        masked, size = self.args.action_masks, self.observation_size
+        features = self.body(self.moments(rows[:, :size] if masked else rows))
+        q = self.last(features)
+        if self.state_value is not None:  # Wang et al. 2015, arXiv 1511.06581, eq. 9
+            q = self.state_value(features) + q - q.mean(dim=1, keepdim=True)
+        return q.where(rows[:, size:] > 0, -math.inf) if masked else q
 
     @torch.no_grad()
-    def act(self, observations: np.ndarray) -> np.ndarray:
-        return self(to_tensor(self.moments.shift(observations), self)).argmax(dim=1).cpu().numpy()
+    def act(self, observations: np.ndarray, infos: Sequence[dict[str, Any]] = ()) -> np.ndarray:
+        return self(to_tensor(self.rows(observations, infos), self)).argmax(dim=1).cpu().numpy()
 
     @torch.no_grad()
-    def value(self, observations: np.ndarray) -> np.ndarray:
-        values = self(to_tensor(self.moments.shift(observations), self)).amax(dim=1)
+    def value(self, observations: np.ndarray, infos: Sequence[dict[str, Any]] = ()) -> np.ndarray:
+        values = self(to_tensor(self.rows(observations, infos), self)).amax(dim=1)
         return self.return_moments.own_units(values)
 
 
@@ -233,15 +240,17 @@ def update(args: Args, agent: Agent, target: Agent, optimizer: "Adam", batch: "B
     return {name: value.detach() for name, value in logged.items()}
 
 
-def explore(
-    args: Args, agent: Agent, observations: np.ndarray, step: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
+def explore(args: Args, agent: Agent, envs: "Envs", step: int, rng: np.random.Generator) -> tuple[Any, Any]:
     """The best actions, but with a chance of epsilon random ones; and which of them are random."""
     left = 0 if args.init_from else max(0, 1 - step / args.exploration_steps)
     epsilon = args.end_e + left * (args.start_e - args.end_e)
-    random_actions = rng.integers(agent.num_actions, size=len(observations))
-    at_random = rng.random(len(observations)) < epsilon
-    actions = random_actions if at_random.all() else np.where(at_random, random_actions, agent.act(observations))
+    if args.action_masks:  # The allowed action with the highest random number.
+        actions = (rng.random((args.num_envs, agent.num_actions)) + action_masks(envs.infos)).argmax(axis=1)
+    else:
+        actions = rng.integers(agent.num_actions, size=args.num_envs)
+    at_random = rng.random(args.num_envs) < epsilon
+    if not at_random.all():
+        actions = np.where(at_random, actions, agent.act(envs.observations, envs.infos))
     return actions, at_random
 
 
@@ -249,7 +258,7 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
     args, agent = prepare(args, env_factory)
     target = copy.deepcopy(agent).requires_grad_(False)
     optimizer = Adam(agent.parameters(), args.learning_rate)
-    replay = Replay(args, agent.observation_size, action_size=1)
+    replay = Replay(args, agent.observation_size + args.action_masks * agent.num_actions, action_size=1)
     discounted = np.zeros(args.num_envs, np.float32)  # each episode's return so far, to normalise rewards
     rng = np.random.default_rng(args.seed)
     envs = Envs(args, processes=args.async_envs)
@@ -260,13 +269,14 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
     with closing(envs), open_run(args, checkpointed, callback) as run:
         while run.going():
             agent.moments.see_observations(envs.observations)
-            actions, at_random = explore(args, agent, envs.observations, run.step, rng)
+            actions, at_random = explore(args, agent, envs, run.step, rng)
             if args.cut_n_step:
                 replay.cut(at_random)
             envs.send(actions)
             step = envs.receive()
             agent.return_moments.see_rewards(step.reward, step, discounted)
-            replay.add(agent.moments.shift_step(step), step.action[:, None])
+            before, after = agent.rows(step.observation, step.info), agent.rows(step.next_observation, step.next_info)
+            replay.add(step._replace(observation=before, next_observation=after), step.action[:, None])
             run.record(step)
             if run.step <= args.learning_starts:
                 continue
@@ -351,13 +361,58 @@ def make_env(args: Args, evaluation: bool = False, film: bool = False) -> gym.En
     if actions.start or actions.dtype != np.int64:
         from_zero: gym.Space = gym.spaces.Discrete(int(actions.n))
         env = gym.wrappers.TransformAction(env, lambda index: actions.dtype.type(int(actions.start) + index), from_zero)
-    return flattened(env)
+    return flattened(Masked(env, int(actions.n), at_limits=True) if args.action_masks else env)
 
 
 def describe_env(env: gym.Env) -> dict[str, Any]:
     """The agent's constructor arguments."""
     count = int(cast(gym.spaces.Discrete, env.action_space).n)
-    return describe_observations(env) | {"num_actions": count}
+    return describe_observations(env) | describe_masks(env) | {"num_actions": count}
+
+
+# ==== Action masks ====
+
+
+class Masked(gym.Wrapper):
+    """Gives `info["action_mask"]` as one row of `size` flags, from the environment's own or its `action_masks()`.
+
+    No action follows the end of an episode, so no mask is needed there, unless a time limit's target reads it.
+    """
+
+    def __init__(self, env: gym.Env, size: int, sections: Sequence[int] = (0,), at_limits: bool = False) -> None:
+        super().__init__(env)
+        self.size, self.sections, self.at_limits = size, sections, at_limits  # where each dimension's flags begin
+
+    def reset(self, **options: Any) -> Any:
+        observation, info = self.env.reset(**options)
+        return observation, dict(info, action_mask=self.mask(info))
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        unused = terminated or (truncated and not self.at_limits)
+        mask = np.ones(self.size, bool) if unused else self.mask(info)
+        return observation, reward, terminated, truncated, dict(info, action_mask=mask)
+
+    def mask(self, info: dict[str, Any]) -> np.ndarray:
+        given: Any = info.get("action_mask")
+        if given is None and self.has_wrapper_attr("action_masks"):
+            given = self.get_wrapper_attr("action_masks")()
+        require(given is not None, '--action-masks needs info["action_mask"], or a method `action_masks()`')
+        mask = np.ravel(given if isinstance(given, np.ndarray) else np.hstack(list(given))) != 0
+        require(len(mask) == self.size, f"an action mask has {len(mask)} flags, for {self.size} choices")
+        possible = np.logical_or.reduceat(mask, self.sections).all()
+        require(possible, "an action mask allows nothing; where no action is left, end the episode with `terminated`")
+        return mask
+
+
+def action_masks(infos: Sequence[dict[str, Any]]) -> np.ndarray:
+    require(infos, 'with --action-masks, the agent needs `infos`, each with its "action_mask"')
+    return np.stack([info["action_mask"] for info in infos]) != 0
+
+
+def describe_masks(env: gym.Env) -> dict[str, Any]:
+    """With this among its spaces, a model that learned with masks is refused where there are none."""
+    return {"action_masks": True} if env.has_wrapper_attr("at_limits") else {}
 
 
 # ==== Flat spaces ====
@@ -495,6 +550,7 @@ class Adam(nn.Module):
 SOURCE = Path(__file__).read_bytes()
 SCRIPT = ALGORITHM if Path(__file__).name == "script.py" else Path(__file__).stem
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CPU: Any = torch.cpu.get_capabilities() if torch.__version__ >= "2.11" else {}
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 STOP = threading.Event()  # set by a signal
 # These flags suit one user and machine, so a stored run does not bring them.
@@ -536,9 +592,15 @@ def say(message: str) -> None:
         tqdm.write(message, file=sys.stderr)
 
 
+@lru_cache(maxsize=4)
+def first_weight(module: nn.Module) -> Tensor:
+    """Looking for it at every step would cost a small network several percent."""
+    return next(module.parameters())
+
+
 def to_tensor(array: np.ndarray, module: nn.Module) -> Tensor:
     """The array on the module's device, with floats as float32."""
-    array, device = np.asarray(array), next(module.parameters()).device
+    array, device = np.asarray(array), first_weight(module).device
     tensor = torch.from_numpy(np.asarray(array, np.float32 if array.dtype.kind == "f" else None, order="C"))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
@@ -792,7 +854,7 @@ def evaluate_model(args: Args) -> dict[str, Any]:
 def result(args: Args, steps: int, seconds: float, stop_reason: str, trained: bool) -> dict[str, Any]:
     packages = ("torch", "numpy", "gymnasium", "ale-py", "Box2D", "mujoco", "metaworld")
     versions = {name: importlib.metadata.version(name) for name in packages if name.replace("-", "_") in sys.modules}
-    hardware = {"cpu": torch.cpu.get_capabilities().get("cpu_name"), "simd": torch.backends.cpu.get_cpu_capability()}
+    hardware = {"cpu": CPU.get("cpu_name"), "simd": torch.backends.cpu.get_cpu_capability()}
     hardware["device"] = torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device
     hardware |= {"cores": CORES, "threads": args.threads}
     run = {"format": 1, "script": SCRIPT, "algorithm": ALGORITHM, "env_id": args.env_id, "seed": args.seed}
@@ -1224,10 +1286,11 @@ def open_run(args: Args, checkpointed: dict[str, Any], callback: Callback | None
 def torch_settings(args: Args) -> Iterator[None]:
     """Torch's threads and arithmetic as the run wants them, and afterwards as the caller had them."""
     with ExitStack() as stack:
-        matmul = cast(Any, torch.backends.mkldnn).matmul
-        stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        if torch.__version__ >= "2.9":
+            matmul = cast(Any, torch.backends.mkldnn).matmul
+            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "ieee"
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        matmul.fp32_precision = "ieee"
         torch.set_num_threads(args.threads or min(CORES, 8))
         if args.device.startswith("cuda") and not torch.are_deterministic_algorithms_enabled():
             stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
@@ -1280,6 +1343,9 @@ def prepare(args: Args, env_factory: EnvFactory | None = None) -> tuple[Args, Ag
         args.device = "cuda" if torch.cuda.is_available() else "cpu"
     with refusing(f"cannot use --device {args.device} with torch {torch.__version__}", Exception):
         torch.ones(1, device=args.device).add(1).cpu()
+    if args.compile and torch.__version__ < "2.11":
+        say("running uncompiled: compiling a gradient needs torch 2.11")
+        args.compile = False
     graphs = args.compile and args.device.startswith("cuda")
     require(graphs or not args.cuda_graphs, "--cuda-graphs needs --compile and --device cuda")
     require(not args.track or importlib.util.find_spec("wandb"), "--track needs `pip install wandb`")

@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "filelock>=4.7", "gymnasium[mujoco]>=1.4", "moviepy>=2.2", "numpy>=2.1", "psutil", "pydantic>=2.11",
-#     "tensorboard", "torch>=2.13", "tqdm", "tyro>=1.0", "gymnasium[box2d]; platform_machine != 'aarch64'",
+#     "filelock>=3.30", "gymnasium[mujoco]>=1.1", "moviepy>=2.2", "numpy>=1.26", "psutil", "pydantic>=2.11",
+#     "tensorboard", "torch>=2.8", "tqdm", "tyro>=1.0", "gymnasium[box2d]; platform_machine != 'aarch64'",
 # ]
 # ///
 """PPO on LunarLander, or on any environment with Discrete, MultiDiscrete, MultiBinary or bounded Box actions.
@@ -48,7 +48,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, cast
 
@@ -82,6 +82,7 @@ class Args:
     # The task and the networks
     env_id: str = "LunarLander-v3"  # a Gymnasium id, or module:Env-v0 for one of your own
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # keywords for the environment, as JSON
+    action_masks: bool = False  # take only the actions that info["action_mask"], or `action_masks()`, allows
     seed: Seed = 1  # seeds the weights, the exploration and the environments
     total_timesteps: PositiveInt = 500_000  # actions in all environments, rounded up to whole rollouts
     num_envs: Size = 16  # environments stepped together
@@ -214,6 +215,7 @@ class Agent(nn.Module):
         self.args, self.low, self.high, self.discrete, self.form = args, low, high, discrete, form
         counts = torch.tensor(np.subtract(high, low) + 1 if discrete else [1] * len(low))  # choices in each dimension
         self.absent = nn.Buffer(torch.arange(int(counts.max())) >= counts[:, None], persistent=False)
+        self.places = nn.Buffer((~self.absent).flatten().cumsum(0) - 1, persistent=False)  # of each output in a mask
         self.actor = mlp([observation_size, *args.hidden_sizes, self.absent.numel()], last_gain=0.01)
         self.critic = mlp([observation_size, *args.hidden_sizes, 1], last_gain=1.0)
         self.log_std = nn.Parameter(torch.zeros(self.absent.numel()), requires_grad=not discrete)
@@ -224,21 +226,27 @@ class Agent(nn.Module):
     def inputs(self, observations: np.ndarray) -> Tensor:
         return self.observation_moments(to_tensor(self.observation_moments.shift(observations), self))
 
-    def outputs(self, inputs: Tensor) -> Tensor:
+    def masks(self, infos: Sequence[dict[str, Any]]) -> Tensor:
+        """Which choices are allowed [B, choices of all dimensions]. Without --action-masks, the rows are empty."""
+        return to_tensor(action_masks(infos) if self.args.action_masks else np.ones((len(infos), 0), bool), self)
+
+    def outputs(self, inputs: Tensor, masks: Tensor) -> Tensor:
         """The means of a Box action, the logits of one choice, or those of several [B, dimensions, most choices]."""
         outputs, several = self.actor(inputs), self.discrete and len(self.low) > 1
+        if self.args.action_masks:
+            outputs = outputs.where(masks[:, self.places], -1e9)
         return outputs.unflatten(1, self.absent.shape).masked_fill(self.absent, -1e9) if several else outputs
 
-    def policy(self, inputs: Tensor) -> Distribution:
-        outputs = self.outputs(inputs)
+    def policy(self, inputs: Tensor, masks: Tensor) -> Distribution:
+        outputs = self.outputs(inputs, masks)
         if not self.discrete:
             return Independent(Normal(outputs, self.log_std.exp(), validate_args=False), 1, validate_args=False)
         choices = Categorical(logits=outputs, validate_args=False)
         return choices if len(self.low) == 1 else Independent(choices, 1, validate_args=False)
 
-    def sample(self, inputs: Tensor) -> Tensor:
-        """`policy(inputs).sample()`, without its overhead."""
-        outputs = self.outputs(inputs)
+    def sample(self, inputs: Tensor, masks: Tensor) -> Tensor:
+        """A sample of `policy`, without its overhead."""
+        outputs = self.outputs(inputs, masks)
         return draw(outputs) if self.discrete else outputs + self.log_std.exp() * torch.randn_like(outputs)
 
     def to_env(self, actions: Tensor) -> np.ndarray:
@@ -248,8 +256,8 @@ class Agent(nn.Module):
         return (actions.cpu().numpy() + self.low).astype(dtype).reshape(-1, *shape)
 
     @torch.no_grad()
-    def act(self, observations: np.ndarray) -> np.ndarray:
-        outputs = self.outputs(self.inputs(observations))
+    def act(self, observations: np.ndarray, infos: Sequence[dict[str, Any]] = ()) -> np.ndarray:
+        outputs = self.outputs(self.inputs(observations), self.masks(infos))
         return self.to_env(outputs.argmax(dim=-1) if self.discrete else outputs)
 
     @torch.no_grad()
@@ -264,6 +272,7 @@ class Batch(NamedTuple):
     log_prob: Tensor  # [B], under the policy that acted
     value: Tensor  # [B], by the critic of that time
     advantage: Tensor  # [B]
+    mask: Tensor  # [B, choices]
 
 
 def clipped_objective(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -276,7 +285,7 @@ def compute_loss(args: Args, agent: Agent, batch: Batch) -> tuple[Tensor, dict[s
     advantage, returns = batch.advantage, batch.advantage + batch.value
     if args.norm_adv and len(advantage) > 1:
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-    policy = agent.policy(batch.inputs)
+    policy = agent.policy(batch.inputs, batch.mask)
     log_ratio = policy.log_prob(batch.action) - batch.log_prob
     ratio = log_ratio.exp()
     policy_loss = -clipped_objective(ratio, advantage, args.clip_coef).mean()
@@ -324,11 +333,12 @@ def draw(logits: Tensor) -> Tensor:
 @torch.no_grad()
 def collect(args: Args, agent: Agent, envs: "Envs", run: "Run", discounted: np.ndarray) -> Batch:
     """One rollout. Only the actor runs in the loop: the rest is computed afterwards, all at once."""
-    seen, chosen, outcomes = [], [], []
+    seen, allowed, chosen, outcomes = [], [], [], []
     for _ in range(args.num_steps):
         agent.observation_moments.see_observations(envs.observations)
         seen.append(agent.inputs(envs.observations))
-        chosen.append(agent.sample(seen[-1]))
+        allowed.append(agent.masks(envs.infos))
+        chosen.append(agent.sample(seen[-1], allowed[-1]))
         envs.send(agent.to_env(chosen[-1]))
         step = envs.receive()
         run.record(step)
@@ -339,13 +349,14 @@ def collect(args: Args, agent: Agent, envs: "Envs", run: "Run", discounted: np.n
     following, *columns = map(np.stack, zip(*outcomes, strict=True))
     rewards, terminated, truncated = (to_tensor(column, agent) for column in columns)
     rewards = agent.return_moments.rewards(rewards)
-    inputs, actions = torch.stack(seen), torch.cat(chosen)
+    inputs, masks, actions = torch.stack(seen), torch.cat(allowed), torch.cat(chosen)
     values, next_values = agent.critic(inputs).squeeze(2), agent.critic(agent.inputs(following)).squeeze(2)
     # A state has one value, though the normaliser has moved since: inside an episode, take that of the next row.
     next_values[:-1] = torch.where((terminated | truncated)[:-1], next_values[:-1], values[1:])
     advantages = gae(rewards, values, next_values, terminated, truncated, args)
     inputs = inputs.flatten(0, 1)
-    return Batch(inputs, actions, agent.policy(inputs).log_prob(actions), values.flatten(), advantages.flatten())
+    log_probs = agent.policy(inputs, masks).log_prob(actions)
+    return Batch(inputs, actions, log_probs, values.flatten(), advantages.flatten(), masks)
 
 
 def update(args: Args, agent: Agent, optimizer: "Adam", rollout: Batch, indices: Tensor) -> dict[str, Tensor]:
@@ -389,19 +400,74 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
 def make_env(args: Args, evaluation: bool = False, film: bool = False) -> gym.Env:
     env = base_env(args, film)
     # Add wrappers here.
+    if args.action_masks:
+        counts = choice_counts(env.action_space)
+        require(counts, f"--action-masks needs Discrete, MultiDiscrete or MultiBinary actions, not {env.action_space}")
+        env = Masked(env, sum(counts), np.cumsum([0, *counts[:-1]]).tolist())
     return flattened(env)
+
+
+def choice_counts(space: Any) -> list[int]:
+    """The number of choices in each dimension of an action. A Box has none."""
+    if isinstance(space, gym.spaces.MultiBinary):
+        return [2] * math.prod(space.shape)
+    return np.ravel(getattr(space, "nvec", getattr(space, "n", []))).tolist()
 
 
 def describe_env(env: gym.Env) -> dict[str, Any]:
     """The agent's constructor arguments."""
     space, observations = cast(Any, env.action_space), describe_observations(env)
-    if not isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
+    if not choice_counts(space):
         return observations | action_bounds(env) | {"discrete": False}
-    counts = 2 if isinstance(space, gym.spaces.MultiBinary) else getattr(space, "nvec" if space.shape else "n")
     low = np.full(cast(Any, space.shape), getattr(space, "start", 0), np.int64).ravel()
     form = {} if not space.shape and space.dtype == np.int64 else {"form": (space.shape, str(space.dtype))}
-    high = low + np.ravel(counts).astype(np.int64) - 1
-    return observations | {"low": low.tolist(), "high": high.tolist(), "discrete": True, **form}
+    high = low + choice_counts(space) - 1
+    return observations | describe_masks(env) | {"low": low.tolist(), "high": high.tolist(), "discrete": True, **form}
+
+
+# ==== Action masks ====
+
+
+class Masked(gym.Wrapper):
+    """Gives `info["action_mask"]` as one row of `size` flags, from the environment's own or its `action_masks()`.
+
+    No action follows the end of an episode, so no mask is needed there, unless a time limit's target reads it.
+    """
+
+    def __init__(self, env: gym.Env, size: int, sections: Sequence[int] = (0,), at_limits: bool = False) -> None:
+        super().__init__(env)
+        self.size, self.sections, self.at_limits = size, sections, at_limits  # where each dimension's flags begin
+
+    def reset(self, **options: Any) -> Any:
+        observation, info = self.env.reset(**options)
+        return observation, dict(info, action_mask=self.mask(info))
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        unused = terminated or (truncated and not self.at_limits)
+        mask = np.ones(self.size, bool) if unused else self.mask(info)
+        return observation, reward, terminated, truncated, dict(info, action_mask=mask)
+
+    def mask(self, info: dict[str, Any]) -> np.ndarray:
+        given: Any = info.get("action_mask")
+        if given is None and self.has_wrapper_attr("action_masks"):
+            given = self.get_wrapper_attr("action_masks")()
+        require(given is not None, '--action-masks needs info["action_mask"], or a method `action_masks()`')
+        mask = np.ravel(given if isinstance(given, np.ndarray) else np.hstack(list(given))) != 0
+        require(len(mask) == self.size, f"an action mask has {len(mask)} flags, for {self.size} choices")
+        possible = np.logical_or.reduceat(mask, self.sections).all()
+        require(possible, "an action mask allows nothing; where no action is left, end the episode with `terminated`")
+        return mask
+
+
+def action_masks(infos: Sequence[dict[str, Any]]) -> np.ndarray:
+    require(infos, 'with --action-masks, the agent needs `infos`, each with its "action_mask"')
+    return np.stack([info["action_mask"] for info in infos]) != 0
+
+
+def describe_masks(env: gym.Env) -> dict[str, Any]:
+    """With this among its spaces, a model that learned with masks is refused where there are none."""
+    return {"action_masks": True} if env.has_wrapper_attr("at_limits") else {}
 
 
 # ==== Flat spaces ====
@@ -559,6 +625,7 @@ class Adam(nn.Module):
 SOURCE = Path(__file__).read_bytes()
 SCRIPT = ALGORITHM if Path(__file__).name == "script.py" else Path(__file__).stem
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CPU: Any = torch.cpu.get_capabilities() if torch.__version__ >= "2.11" else {}
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 STOP = threading.Event()  # set by a signal
 # These flags suit one user and machine, so a stored run does not bring them.
@@ -600,9 +667,15 @@ def say(message: str) -> None:
         tqdm.write(message, file=sys.stderr)
 
 
+@lru_cache(maxsize=4)
+def first_weight(module: nn.Module) -> Tensor:
+    """Looking for it at every step would cost a small network several percent."""
+    return next(module.parameters())
+
+
 def to_tensor(array: np.ndarray, module: nn.Module) -> Tensor:
     """The array on the module's device, with floats as float32."""
-    array, device = np.asarray(array), next(module.parameters()).device
+    array, device = np.asarray(array), first_weight(module).device
     tensor = torch.from_numpy(np.asarray(array, np.float32 if array.dtype.kind == "f" else None, order="C"))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
@@ -856,7 +929,7 @@ def evaluate_model(args: Args) -> dict[str, Any]:
 def result(args: Args, steps: int, seconds: float, stop_reason: str, trained: bool) -> dict[str, Any]:
     packages = ("torch", "numpy", "gymnasium", "ale-py", "Box2D", "mujoco", "metaworld")
     versions = {name: importlib.metadata.version(name) for name in packages if name.replace("-", "_") in sys.modules}
-    hardware = {"cpu": torch.cpu.get_capabilities().get("cpu_name"), "simd": torch.backends.cpu.get_cpu_capability()}
+    hardware = {"cpu": CPU.get("cpu_name"), "simd": torch.backends.cpu.get_cpu_capability()}
     hardware["device"] = torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device
     hardware |= {"cores": CORES, "threads": args.threads}
     run = {"format": 1, "script": SCRIPT, "algorithm": ALGORITHM, "env_id": args.env_id, "seed": args.seed}
@@ -1288,10 +1361,11 @@ def open_run(args: Args, checkpointed: dict[str, Any], callback: Callback | None
 def torch_settings(args: Args) -> Iterator[None]:
     """Torch's threads and arithmetic as the run wants them, and afterwards as the caller had them."""
     with ExitStack() as stack:
-        matmul = cast(Any, torch.backends.mkldnn).matmul
-        stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        if torch.__version__ >= "2.9":
+            matmul = cast(Any, torch.backends.mkldnn).matmul
+            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "ieee"
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        matmul.fp32_precision = "ieee"
         torch.set_num_threads(args.threads or min(CORES, 8))
         if args.device.startswith("cuda") and not torch.are_deterministic_algorithms_enabled():
             stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
@@ -1344,6 +1418,9 @@ def prepare(args: Args, env_factory: EnvFactory | None = None) -> tuple[Args, Ag
         args.device = "cuda" if torch.cuda.is_available() else "cpu"
     with refusing(f"cannot use --device {args.device} with torch {torch.__version__}", Exception):
         torch.ones(1, device=args.device).add(1).cpu()
+    if args.compile and torch.__version__ < "2.11":
+        say("running uncompiled: compiling a gradient needs torch 2.11")
+        args.compile = False
     graphs = args.compile and args.device.startswith("cuda")
     require(graphs or not args.cuda_graphs, "--cuda-graphs needs --compile and --device cuda")
     require(not args.track or importlib.util.find_spec("wandb"), "--track needs `pip install wandb`")

@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "ale-py>=0.12.1", "filelock>=4.7", "gymnasium>=1.4", "moviepy>=2.2", "numpy>=2.1", "pillow", "psutil",
-#     "pydantic>=2.11", "tensorboard", "torch>=2.13", "tqdm", "tyro>=1.0",
+#     "ale-py>=0.12.1", "filelock>=3.30", "gymnasium>=1.1", "moviepy>=2.2", "numpy>=1.26", "pillow", "psutil",
+#     "pydantic>=2.11", "tensorboard", "torch>=2.8", "tqdm", "tyro>=1.0",
 # ]
 # ///
 """QR-DQN on Atari: learn a fixed set of quantiles of the return, not only its mean.
@@ -50,7 +50,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, fields, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, cast
 
@@ -826,7 +826,7 @@ def tune_cpu(agent: nn.Module, wide: int = 2**15) -> None:
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
     # On recent AMD CPUs, oneDNN multiplies wide matrices twice as fast as MKL. Allowing bfloat16 is what sends products
     # to oneDNN, which would need AMX to make use of it: they stay float32.
-    recent = torch.cpu.get_capabilities().get("avx512_bf16") and not torch.cpu.get_capabilities().get("amx_tile")
+    recent = CPU.get("avx512_bf16") and not CPU.get("amx_tile")
     if recent and any(isinstance(layer, nn.Linear) and layer.weight.numel() > wide for layer in agent.modules()):
         torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
 
@@ -836,6 +836,7 @@ def tune_cpu(agent: nn.Module, wide: int = 2**15) -> None:
 SOURCE = Path(__file__).read_bytes()
 SCRIPT = ALGORITHM if Path(__file__).name == "script.py" else Path(__file__).stem
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CPU: Any = torch.cpu.get_capabilities() if torch.__version__ >= "2.11" else {}
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 STOP = threading.Event()  # set by a signal
 # These flags suit one user and machine, so a stored run does not bring them.
@@ -877,9 +878,15 @@ def say(message: str) -> None:
         tqdm.write(message, file=sys.stderr)
 
 
+@lru_cache(maxsize=4)
+def first_weight(module: nn.Module) -> Tensor:
+    """Looking for it at every step would cost a small network several percent."""
+    return next(module.parameters())
+
+
 def to_tensor(array: np.ndarray, module: nn.Module) -> Tensor:
     """The array on the module's device, with floats as float32."""
-    array, device = np.asarray(array), next(module.parameters()).device
+    array, device = np.asarray(array), first_weight(module).device
     tensor = torch.from_numpy(np.asarray(array, np.float32 if array.dtype.kind == "f" else None, order="C"))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
@@ -1133,7 +1140,7 @@ def evaluate_model(args: Args) -> dict[str, Any]:
 def result(args: Args, steps: int, seconds: float, stop_reason: str, trained: bool) -> dict[str, Any]:
     packages = ("torch", "numpy", "gymnasium", "ale-py", "Box2D", "mujoco", "metaworld")
     versions = {name: importlib.metadata.version(name) for name in packages if name.replace("-", "_") in sys.modules}
-    hardware = {"cpu": torch.cpu.get_capabilities().get("cpu_name"), "simd": torch.backends.cpu.get_cpu_capability()}
+    hardware = {"cpu": CPU.get("cpu_name"), "simd": torch.backends.cpu.get_cpu_capability()}
     hardware["device"] = torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device
     hardware |= {"cores": CORES, "threads": args.threads}
     run = {"format": 1, "script": SCRIPT, "algorithm": ALGORITHM, "env_id": args.env_id, "seed": args.seed}
@@ -1565,10 +1572,11 @@ def open_run(args: Args, checkpointed: dict[str, Any], callback: Callback | None
 def torch_settings(args: Args) -> Iterator[None]:
     """Torch's threads and arithmetic as the run wants them, and afterwards as the caller had them."""
     with ExitStack() as stack:
-        matmul = cast(Any, torch.backends.mkldnn).matmul
-        stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        if torch.__version__ >= "2.9":
+            matmul = cast(Any, torch.backends.mkldnn).matmul
+            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "ieee"
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        matmul.fp32_precision = "ieee"
         torch.set_num_threads(args.threads or min(CORES, 8))
         if args.device.startswith("cuda") and not torch.are_deterministic_algorithms_enabled():
             stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
@@ -1621,6 +1629,9 @@ def prepare(args: Args, env_factory: EnvFactory | None = None) -> tuple[Args, Ag
         args.device = "cuda" if torch.cuda.is_available() else "cpu"
     with refusing(f"cannot use --device {args.device} with torch {torch.__version__}", Exception):
         torch.ones(1, device=args.device).add(1).cpu()
+    if args.compile and torch.__version__ < "2.11":
+        say("running uncompiled: compiling a gradient needs torch 2.11")
+        args.compile = False
     graphs = args.compile and args.device.startswith("cuda")
     require(graphs or not args.cuda_graphs, "--cuda-graphs needs --compile and --device cuda")
     require(not args.track or importlib.util.find_spec("wandb"), "--track needs `pip install wandb`")

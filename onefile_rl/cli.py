@@ -4,6 +4,7 @@
        onefile-rl sweep [flags]                 run a sweep
        onefile-rl tune [flags]                  search for better settings
        onefile-rl report [flags]                make tables and figures from runs
+       onefile-rl export MODEL [flags]          write a policy as ONNX, or for torch.export
        onefile-rl upgrade RUN_OR_FILE...        convert the checkpoints of an earlier release
        onefile-rl distributions MODEL [flags]   record a game beside each action's return distribution
 """  # fmt: skip
@@ -16,7 +17,7 @@ from pathlib import Path
 from onefile_rl.scripts import ALGOS
 
 SCRIPTS = {path.stem: path for path in sorted(ALGOS.glob("*.py"))}
-TOOLS = ("check", "sweep", "tune", "report", "upgrade", "distributions")  # modules, each with a `main(words)`
+TOOLS = ("check", "sweep", "tune", "report", "export", "upgrade", "distributions")  # modules with a `main(words)`
 
 
 def copy(script: Path, destination: Path) -> int:

@@ -28,6 +28,7 @@ class Trial:
     observations: list[Any] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     terminal: set[int] = field(default_factory=set)  # the observations, by index, that nothing is learned from
+    offers_masks: bool = False
 
     def same_as(self, other: "Trial") -> bool:
         try:
@@ -46,13 +47,27 @@ def explaining(advice: str) -> Iterator[None]:
         raise BadInput(f"{advice} ({' '.join(str(cause).split())[:400]})") from error
 
 
+def random_action(space: Any, info: dict[str, Any] | None) -> Any:
+    """With an info, one that its mask allows."""
+    if info is None:
+        return space.sample()
+    counts = [2] * np.prod(space.shape) if isinstance(space, gym.spaces.MultiBinary) else getattr(space, "nvec", [0])
+    masks = np.split(info["action_mask"], np.cumsum(counts)[:-1])
+    choices = [space.np_random.choice(np.flatnonzero(mask)) for mask in masks]
+    return (np.reshape(choices, space.shape) + getattr(space, "start", 0)).astype(space.dtype)[()]
+
+
 def play(script: Any, env: gym.Env, actions: list[Any] | None = None) -> Trial:
     """Episodes from seeds 0, 1, ..., with these actions or with random ones."""
     trial, space, seed, deadline = Trial(), copy.deepcopy(env.action_space), 0, time.monotonic() + MOST_SECONDS
     space.seed(0)
-    trial.observations.append(copy.deepcopy(script.begin_episode(env, seed)[0]))
+    masked, (observation, info) = env.has_wrapper_attr("at_limits"), script.begin_episode(env, seed)
+    trial.observations.append(copy.deepcopy(observation))
     for index in range(len(actions) if actions else MOST_STEPS):
-        trial.actions.append(actions[index] if actions else space.sample())
+        trial.offers_masks |= "action_mask" in info or env.has_wrapper_attr("action_masks")
+        # Masks may not repeat, so then the actions are drawn again, from the same seed.
+        drawn = random_action(space, info if masked else None)
+        trial.actions.append(actions[index] if actions and not masked else drawn)
         observation, reward, terminated, truncated, info = env.step(trial.actions[-1])
         dict(info)
         trial.terminal |= {len(trial.observations)} if terminated else set()
@@ -60,7 +75,8 @@ def play(script: Any, env: gym.Env, actions: list[Any] | None = None) -> Trial:
         trial.rewards.append(float(reward))
         if terminated or truncated:
             seed += 1
-            trial.observations.append(copy.deepcopy(script.begin_episode(env, seed)[0]))
+            observation, info = script.begin_episode(env, seed)
+            trial.observations.append(copy.deepcopy(observation))
         if not actions and time.monotonic() > deadline:
             break
     return trial
@@ -172,6 +188,8 @@ def advice_on_environment(script: Any, args: Any) -> Iterator[str]:
             "The environment keeps state across resets: the same seed and actions gave another episode. Evaluation "
             "starts from a new instance, and a resumed run brings back only its int, float and bool attributes."
         )
+    if first.offers_masks and not getattr(args, "action_masks", True):
+        yield "The environment has action masks, which go unused. Add --action-masks."
     yield from advice_on_scale(args, first)
     if args.capture_video:
         try_video(script, args)

@@ -27,12 +27,14 @@ ATARI_ROLLOUTS = ("a2c_atari", "ppo_atari", "pqn_atari")
 ATARI = (*ATARI_Q, *ATARI_ROLLOUTS)
 ACTOR_CRITIC = ("sac_mujoco", "td3_mujoco")
 STEP_REPLAY = (*ACTOR_CRITIC, "dqn_cartpole", "ddqn_metaworld")
-BOX = ("mbpo_reacher", "ddqn_metaworld", *ACTOR_CRITIC)  # those that take only Box actions
-FLAT = ("ppo_lunarlander", *BOX, "dqn_cartpole")
+BOX = ("mbpo_reacher", "ddqn_metaworld", *ACTOR_CRITIC, "sac_her")  # those that take only Box actions
+PPO = ("ppo_lunarlander", "ppo_recurrent")
+FLAT = (*PPO, *BOX, "dqn_cartpole")
 ALL = (*ATARI, *FLAT)
 ONE_OF_EACH = ("fqf_atari", "ppo_lunarlander", "mbpo_reacher", "ddqn_metaworld")
 RELEASED = (*ONE_OF_EACH, "iqn_atari", "qrdqn_atari", "ddqn_atari", "a2c_atari")
 RELEASE = "06c7a27"
+STORED = tuple(name for name in ALL if name not in ("ppo_recurrent", "sac_her"))  # those that a release has had
 RUNTIME = "# ==== Runtime"
 
 COMMON = dict(seed=1, gamma=0.9, eval_every=0, eval_episodes=4, log_every=100, device="cpu", threads=1, compile=False)
@@ -67,6 +69,8 @@ SMALL = {
     | dict(gradient_steps=1, bins=2, hidden_sizes=(32,), tau=0.2, learning_rate=1e-2, anneal_fraction=0.6)
     | dict(start_e=0.5, end_e=0.5, save_every=0),
 }
+SMALL["ppo_recurrent"] = SMALL["ppo_lunarlander"] | dict(memory_size=8, sequence_length=4)
+SMALL["sac_her"] = SMALL["sac_mujoco"] | dict(normalize_observations=False, normalize_rewards=False, policy_frequency=2)
 
 
 @functools.cache
@@ -110,7 +114,7 @@ class Script:
     @property
     def rate(self):
         """The name of its main learning rate."""
-        return "policy_lr" if self.name == "sac_mujoco" else "learning_rate"
+        return "policy_lr" if self.name.startswith("sac_") else "learning_rate"
 
     def edited(self, *pairs, name="edited.py"):
         """A copy in which each old text, found once above the runtime, is replaced by the new."""
@@ -135,7 +139,7 @@ class Script:
         return replace(self, log_dir=self.log_dir.with_name(name))
 
     def settings(self, toy="Walk", options=None, **changes):
-        form = {"pixels": self.pixels, "box": self.name in BOX}
+        form = {"pixels": self.pixels, "box": self.name in BOX} | ({"goal": True} if self.name == "sac_her" else {})
         env = {"env_id": f"toys:{toy}-v0", "env_kwargs": form | (options or {})} if toy else {}
         return COMMON | SMALL[self.name] | env | {"log_dir": str(self.log_dir)} | self.always | changes
 
@@ -209,6 +213,8 @@ class Finished:
 
     def observations(self, *states):
         frames = np.array([toys.observe(state, self.script.pixels) for state in states])
+        if self.script.name == "sac_her":
+            return np.pad(frames, [(0, 0), (0, 2)])
         return frames[:, None] if self.script.pixels else frames
 
     def value(self, state=0):

@@ -85,7 +85,16 @@ def copy_from(source, destination, non_blocking=False):
     return destination
 
 
+def gru_cell(cell, inputs, memory):
+    """Off the CPU, torch asks for a fused kernel."""
+    new = torch.nn.functional.linear(inputs, cell.weight_ih, cell.bias_ih).chunk(3, dim=1)
+    old = torch.nn.functional.linear(memory, cell.weight_hh, cell.bias_hh).chunk(3, dim=1)
+    reset, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
+    return keep * memory + (1 - keep) * (new[2] + reset * old[2]).tanh()
+
+
 def install():
+    torch.nn.GRUCell.forward = gru_cell
     backend_registration._setup_privateuseone_for_python_backend("gpu", Backend())
     library = torch.library.Library("aten", "IMPL")
     ranges = aten.arange.default, aten.arange.start, aten.arange.start_step

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from harness import ATARI, ATARI_Q, ROOT, curves, logged, same_weights
+from harness import ATARI, ATARI_Q, ROOT, curves, load, logged, same_weights
 
 pytestmark = pytest.mark.scripts(*ATARI)
 SCREEN = {"screen_size": 24, "conv_strides": (8,), "frame_stack": 2, "eval_episodes": 1, "eval_max_steps": 10}
@@ -117,7 +117,7 @@ def test_bf16_learns(script):
 
 
 @pytest.mark.cpu
-@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="this CPU cannot round to bfloat16")
+@pytest.mark.skipif(not load(ROOT / "algos" / "fqf_atari.py").CPU.get("avx512_bf16"), reason="this CPU has no bfloat16")
 @pytest.mark.shared
 def test_wide_layers_multiply_in_float32(script):
     agent = script.agent(hidden_size=4096)

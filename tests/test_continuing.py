@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from harness import contents, curves, logged, same_weights, warned
+from harness import PPO, contents, curves, logged, same_weights, warned
 from test_resume import settings as stateful
 
 MODULE = """
@@ -47,7 +47,7 @@ one_script = pytest.mark.scripts("ppo_lunarlander")
 
 def unscheduled(script, **changes):
     """Settings in which nothing depends on the total."""
-    constant = {"anneal_lr": False} if script.name == "ppo_lunarlander" else {"anneal_fraction": 0.0}
+    constant = {"anneal_lr": False} if script.name in PPO else {"anneal_fraction": 0.0}
     return stateful(script) | constant | ({"priority_beta": 1.0} if "noisy" in stateful(script) else {}) | changes
 
 

@@ -44,28 +44,6 @@ def test_reward_wrapper(script):
     assert set(logged(run.folder, "charts/episodic_return")) == set(run.result["returns"]) == {35}
 
 
-def test_action_masks(script):
-    """An impossible pick-up or drop-off costs 10, so only a masked policy is sure of -200 or more."""
-    words = [*command(section("copying.md", "Action masks")), "--total-timesteps", 8192, "--eval-episodes", 5]
-    for copy, masked in ((changed(script, "Action masks"), True), (script.elsewhere(), False)):
-        run = copy.run([*words, "--no-compile", "--log-dir", copy.log_dir])
-        assert run.code == 0, run.err
-        returns = logged(copy.folder(), "charts/episodic_return") + json.loads(run.out)["returns"]
-        assert (min(returns) >= -200) == masked
-
-
-def test_recurrent_policy(script, tmp_path, monkeypatch):
-    text, recurrent = section("copying.md", "A recurrent policy"), changed(script, "A recurrent policy")
-    (tmp_path / "cue.py").write_text(block(text, "python"))
-    with_memory, without = (json.loads(each.run(command(text), cwd=tmp_path).out) for each in (recurrent, script))
-    assert with_memory["return_mean"] == 1 and without["return_mean"] < 0.65
-
-    options = {"total_timesteps": 384, "num_steps": 8, "eval_every": 64}
-    whole = recurrent.elsewhere().train(**options | {"eval_every": 0})
-    recurrent.pause(200, monkeypatch, **options)
-    assert same_weights(recurrent.train(**options).folder, whole.folder)
-
-
 def test_ablation(script):
     run = changed(script, "An ablation").train(total_timesteps=384, kl_goal=1e-9)
     assert logged(run.folder, "charts/kl_weight") == [2, 4, 8]

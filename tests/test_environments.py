@@ -7,8 +7,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+import toys
 from gymnasium import spaces
-from harness import ATARI, BOX, FLAT, ONE_OF_EACH, logged, same_weights
+from harness import ATARI, BOX, FLAT, ONE_OF_EACH, PPO, logged, same_weights
 from test_resume import settings as stateful
 
 NUMBERS = itertools.count()
@@ -47,7 +48,8 @@ def register(script, **parts):
     usual = {"observation_space": PICTURE if script.pixels else VECTOR, "taken": []}
     usual |= {"action_space": spaces.Box(-1, 1, (1,)) if box else spaces.Discrete(2)}
     name = f"Plain{next(NUMBERS)}"
-    gym.register(f"{name}-v0", kind := type(name, (Plain,), usual | parts))
+    kind = type(name, (Plain,), usual | parts)
+    gym.register(f"{name}-v0", (lambda **options: toys.WithGoal(kind(**options))) if script.name == "sac_her" else kind)
     return f"{name}-v0", kind
 
 
@@ -153,7 +155,7 @@ def test_spaces_that_cannot_work_are_refused_with_what_to_do(script, capsys):
         cases += [({"look": lambda _: np.full((8, 8), 0.7, np.float32)}, "uint8")]
     else:
         cases += [({"observation_space": spaces.Dict(view=VECTOR, order=gym.Space())}, "['order']")]
-    if script.name in ("ppo_lunarlander", *BOX):
+    if script.name in (*PPO, *BOX):
         huge = [(np.inf, "float32"), (np.finfo("f").max, "float32"), (1e20, "float64"), (2**31 - 1, "int32")]
         cases += [({"action_space": spaces.Box(0, high, (1,), dtype)}, "bounds") for high, dtype in huge]
     for parts, advice in cases:

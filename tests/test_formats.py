@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from harness import RELEASED, ROOT, Script, contents, curves, logged, warned
+from harness import RELEASED, ROOT, STORED, Script, contents, curves, logged, warned
 from test_resume import settings as stateful
 
 from onefile_rl import runs, upgrade
@@ -20,7 +20,7 @@ SHOWN = {"PRESETS", "Agent", "Agent.act", "Agent.value", "train", "make_env", "d
 SHOWN |= {"compute_loss", "update_critics", "update_actor", "sac_update", "model_loss", "Adam", "Adam.minimize"}
 SHOWN |= {"prepare", "open_run", "compiled", "load_agent", "to_tensor", "BadInput", "Paused", "Step", "Envs"}
 SHOWN |= {"Envs.send", "Envs.receive", "Run.going", "Run.record", "Run.due", "Run.log", "Run.finish", "flattened"}
-pytestmark = pytest.mark.shipped
+pytestmark = [pytest.mark.shipped, pytest.mark.scripts(*STORED)]
 
 
 def stored(script):

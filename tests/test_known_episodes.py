@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from harness import ATARI, ATARI_Q, ATARI_ROLLOUTS, BOX, FLAT, STEP_REPLAY, logged
+from harness import ALL, ATARI, ATARI_Q, ATARI_ROLLOUTS, BOX, FLAT, STEP_REPLAY, logged
 
 one_frame_replay = pytest.mark.shared(*FLAT, *ATARI_ROLLOUTS)  # FQF's stands for that of Atari's other Q-learners
 
@@ -17,6 +17,7 @@ def test_time_limit_is_not_a_termination(script):
     )
 
 
+@pytest.mark.scripts(*(name for name in ALL if name != "ppo_recurrent"))  # That has a test with its memory.
 @one_frame_replay
 def test_time_limit_bootstraps_from_the_true_last_observation(script):
     value = script.train("Loop").value(1)
@@ -137,9 +138,7 @@ def test_pixel_normaliser_travels_with_the_model(script):
 @pytest.mark.scripts("ppo_lunarlander", *BOX)
 def test_action_bounds(script):
     wide = {"hidden_sizes": (64, 64), "gradient_steps": 4, "policy_frequency": 8}  # A narrow critic may stay linear.
-    changes = {"ddqn_metaworld": {"bins": 5}, "sac_mujoco": wide, "td3_mujoco": wide | {"learning_rate": 3e-3}}.get(
-        script.name, {}
-    )
-    run = script.train("Aim", **changes)
+    changes = {"ddqn_metaworld": {"bins": 5}, "td3_mujoco": wide | {"learning_rate": 3e-3}}
+    run = script.train("Aim", **changes.get(script.name, wide if script.name.startswith("sac_") else {}))
     action = run.agent.act(run.observations(0))
     assert action == pytest.approx(np.array([[3]]), abs=0.25), "The best action in [0, 4] is 3. Are actions rescaled?"

@@ -13,6 +13,11 @@ pytestmark = pytest.mark.scripts("ppo_lunarlander")
 both = pytest.mark.scripts("ppo_lunarlander", "ppo_atari")
 
 
+def batch_of(script, *columns):
+    """Without masks."""
+    return script.module.Batch(*columns, *[None] * (len(script.module.Batch._fields) - len(columns)))
+
+
 @both
 def test_clipped_objective(script):
     ratios, advantages = torch.tensor([1.5, 0.5, 1.5, 0.5, 1.1]), torch.tensor([1.0, 1.0, -1.0, -1.0, 2.0])
@@ -32,9 +37,7 @@ def test_one_sample_minibatch(script):
 def test_value_clipping(script):
     agent = script.agent(clip_vloss=True)
     inputs = torch.zeros((1, 1, 8, 8) if script.pixels else (1, 8))  # a new critic values these at 0
-    batch = script.module.Batch(
-        inputs, torch.zeros(1).long(), torch.zeros(1), torch.tensor([-1.0]), torch.tensor([1.5])
-    )
+    batch = batch_of(script, inputs, torch.zeros(1).long(), torch.zeros(1), torch.tensor([-1.0]), torch.tensor([1.5]))
     loss = script.module.compute_loss(agent.args, agent, batch)[1]["value_loss"]
     assert loss.item() == pytest.approx(1.3**2), "A value that moved from -1 toward 0.5 counts as -0.8."
 
@@ -97,7 +100,7 @@ def test_a_state_has_one_value_while_the_normaliser_moves(script):
 def test_logged_diagnostics(script):
     agent = script.agent()
     old = torch.tensor([0.5, 0.45, 0.3, 0.9]).log()  # a new actor gives 0.5 to each action
-    batch = script.module.Batch(torch.zeros(4, 8), torch.zeros(4).long(), old, torch.zeros(4), torch.randn(4))
+    batch = batch_of(script, torch.zeros(4, 8), torch.zeros(4).long(), old, torch.zeros(4), torch.randn(4))
     assert script.module.compute_loss(agent.args, agent, batch)[1]["clipfrac"] == 0.5
     run = script.train("Loop", log_every=128)
     assert logged(run.folder, "losses/explained_variance")[-1] > 0.99, "This toy's values can be learned exactly."
@@ -122,7 +125,8 @@ def test_several_choices_at_once(script, options):
     run = script.train("Dials", options, total_timesteps=1280, log_every=128, ent_coef=0.0)
     assert run.result["return_mean"] == 3, "Each dimension should learn its own best choice."
     agent = script.agent("Dials", options)
-    assert agent.policy(torch.zeros(1, 8)).entropy().item() == pytest.approx(math.log(8 if "binary" in options else 30))
+    entropy = agent.policy(torch.zeros(1, 8), None).entropy().item()
+    assert entropy == pytest.approx(math.log(8 if "binary" in options else 30))
 
 
 @pytest.mark.scripts(*FLAT)

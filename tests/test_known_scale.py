@@ -15,9 +15,10 @@ def actions_of(script, factor, **changes):
     """Every action of a short run with the fast preset, in training and in evaluation; and its last weights."""
     taken = []
 
-    def walk(**options):
+    def walk(goal=False, **options):
         noted = gym.wrappers.TransformAction(toys.Walk(**options), lambda action: taken.append(action) or action, None)
-        return gym.wrappers.TransformReward(noted, lambda reward: factor * reward)
+        scaled = gym.wrappers.TransformReward(noted, lambda reward: factor * reward)
+        return toys.WithGoal(scaled) if goal else scaled
 
     fast, small = vars(script.module.PRESETS["fast"]), script.settings(total_timesteps=480)
     sizes = {name: value for name, value in small.items() if name.endswith(("size", "sizes", "_starts", "steps"))}

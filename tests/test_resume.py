@@ -28,6 +28,8 @@ STATEFUL["ppo_atari"] = STATEFUL["pqn_atari"] = dict(frame_stack=2, normalize_st
 STATEFUL["dqn_cartpole"] = dict(n_step=3, buffer_size=200, double_q=True, dueling=True)
 STATEFUL["td3_mujoco"] = dict(n_step=3, buffer_size=200, normalize_observations=True, policy_frequency=3)
 STATEFUL["sac_mujoco"] = STATEFUL["td3_mujoco"] | dict(alpha=0.2, autotune=True, dropout=0.1, layer_norm=True)
+STATEFUL["ppo_recurrent"] = STATEFUL["ppo_lunarlander"]
+STATEFUL["sac_her"] = dict(buffer_size=200, alpha=0.2, autotune=True)
 STATEFUL |= {name: STATEFUL[name] | dict(normalize_observations=True, normalize_rewards=True) for name in FLAT}
 LOST = "The resumed run differs from an unbroken one. Is all state that changes listed in `checkpointed`?"
 
@@ -244,6 +246,8 @@ def test_a_moved_run_goes_on_with_its_own_script(script, tmp_path):
 
 REAL = {
     "ppo_lunarlander": dict(total_timesteps=900, num_steps=50),
+    "ppo_recurrent": dict(total_timesteps=900, num_steps=48),
+    "sac_her": dict(total_timesteps=240, env_id="gymnasium_robotics:FetchPush-v4"),
     "mbpo_reacher": dict(total_timesteps=240),
     "sac_mujoco": dict(total_timesteps=240),
     "td3_mujoco": dict(total_timesteps=240),

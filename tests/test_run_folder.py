@@ -102,7 +102,8 @@ def test_init_from(script):
     second = script.agent(init_from=str(first.folder / "model.pt"), seed=2)
     assert all(torch.equal(value, second.state_dict()[key]) for key, value in first.agent.state_dict().items())
     observations = first.observations(0, 1, 2)
-    assert len(first.agent.act(observations)) == 3 and first.agent.value(observations).shape == (3,)
+    infos = [[{"episode_start": True}] * 3] if script.name == "ppo_recurrent" else []
+    assert len(first.agent.act(observations, *infos)) == 3 and first.agent.value(observations).shape == (3,)
 
 
 @pytest.mark.shared("ppo_atari", "dqn_cartpole", "sac_mujoco", "mbpo_reacher", "ddqn_metaworld")

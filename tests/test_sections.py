@@ -34,4 +34,5 @@ def test_header_lists_exactly_what_is_imported(script):
     nodes = list(ast.walk(ast.parse(source)))
     imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names == listed - {"tensorboard"}
+    indirect = {"tensorboard", "gymnasium_robotics"}  # loaded by torch, and by an id
+    assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names == listed - indirect

@@ -45,6 +45,39 @@ def test_a_run_is_done_again_once_its_data_changes(here, home, reader):
     assert "stand_in 1 1.00" in " ".join(here(*words)[2].split()) and scores(home) == [1, 100]
 
 
+@pytest.mark.parametrize("edited", ["robot/parts/arm.xml", "robot/shapes/my hand.obj"])
+def test_what_a_mujoco_model_includes_is_an_input(here, home, edited):
+    open_shop(home, "__import__('mujoco').MjModel.from_xml_path('robot/scene.xml').body_mass.sum()")
+    files = {
+        "robot/scene.xml": '<mujoco><compiler meshdir="shapes"/><include file="parts/arm.xml"/></mujoco>',
+        "robot/parts/arm.xml": '<mujoco><asset><mesh name="hand" file="my hand.obj"/></asset>'
+        '<worldbody><body><geom type="mesh" mesh="hand" density="6"/></body></worldbody></mujoco>',
+        "robot/shapes/my hand.obj": "v 0 0 0\nv 6 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n",
+        "robot/notes.txt": "",
+    }
+    for name, text in files.items():
+        (home / name).parent.mkdir(exist_ok=True)
+        (home / name).write_text(text)
+    here(*WORDS)
+    (home / "robot" / "notes.txt").write_text("no input")
+    assert "of which 1 are finished" in here(*WORDS)[2]
+    (home / edited).write_text(files[edited].replace("6", "12"))
+    assert f"this has changed: {edited}" in here(*WORDS)[2] and scores(home) == pytest.approx([6, 12])
+
+
+def test_a_new_build_of_an_installed_environment_is_a_change(here, home, monkeypatch):
+    info = home / "site-packages" / "store-1.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Name: store\nVersion: 1\n")
+    monkeypatch.syspath_prepend(info.parent)
+    monkeypatch.setenv("PYTHONPATH", str(info.parent))
+    for price in (1, 100):
+        (info.parent / "store.py").write_text(f"def pay():\n    return {price}\n")
+        (info / "RECORD").write_text(f"store.py,sha256={price},\nstore-1.dist-info/RECORD,,\n")
+        here("--scripts", "stand_in.py", "--envs", "store:Store-v0", "--no-check")
+    assert scores(home) == [1, 100]
+
+
 def test_a_new_file_in_a_folder_that_is_read_whole_is_a_change(here, home):
     open_shop(home, READERS["a folder's files"])
     here(*WORDS)

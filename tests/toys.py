@@ -16,6 +16,31 @@ def observe(state, pixels):
     return np.repeat(255 * one_hot[:, None], 8, axis=1).astype(np.uint8) if pixels else one_hot
 
 
+class WithGoal(gym.Wrapper):
+    """Makes a toy a goal environment, whose one goal changes nothing."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        goal = gym.spaces.Box(0, 1, (1,))
+        self.observation_space = gym.spaces.Dict(
+            observation=env.observation_space, achieved_goal=goal, desired_goal=goal
+        )
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return info["paid"]
+
+    def look(self, observation):
+        return dict.fromkeys(["achieved_goal", "desired_goal"], np.zeros(1, np.float32)) | {"observation": observation}
+
+    def reset(self, **options):
+        observation, info = self.env.reset(**options)
+        return self.look(observation), info
+
+    def step(self, action):
+        observation, reward, *ends, info = self.env.step(action)
+        return self.look(observation), reward, *ends, info | {"paid": reward}
+
+
 class Toy(gym.Env):
     """Subclasses define `play(choice)`, which sets `state` and gives the reward, termination and truncation."""
 
@@ -23,6 +48,9 @@ class Toy(gym.Env):
 
     def __init_subclass__(cls):
         gym.register(f"{cls.__name__}-v0", cls, disable_env_checker=True)
+
+    def __new__(cls, goal=False, **options):
+        return WithGoal(cls(**options)) if goal else super().__new__(cls)
 
     def __init__(self, pixels=False, box=False, render_mode=None, **options):
         self.pixels, self.box, self.render_mode = pixels, box, render_mode
@@ -86,6 +114,11 @@ class Bits(Toy):
 
 class FarBit(Bits):
     """For one step, the bit is a `gap` between two float64 observations near an `offset`."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        if not self.pixels:
+            self.observation_space = gym.spaces.Box(-1e9, 1e9, (8,), np.float64)
 
     def look(self):
         return np.full(8, self.offset + self.gap * self.state)

@@ -38,6 +38,8 @@ CASES = {
     "sac_mujoco": "--total-timesteps 300 --learning-starts 200 --n-step 2 --layer-norm",
     "td3_mujoco": "--total-timesteps 300 --learning-starts 200 --n-step 2 --layer-norm",
     "ppo_lunarlander": "--total-timesteps 2048 --num-envs 4 --num-steps 128 --normalize-rewards --anneal-lr",
+    "ppo_recurrent": "--total-timesteps 1024 --num-envs 4 --num-steps 128 --normalize-rewards --anneal-lr",
+    "sac_her": "--total-timesteps 300 --learning-starts 200 --layer-norm",
     "mbpo_reacher": "--total-timesteps 600 --learning-starts 200 --model-frequency 200 --model-epochs 2",
     "ddqn_metaworld": "--total-timesteps 1200 --learning-starts 600 --gradient-steps 5 --vary-positions --n-step 2",
 }

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from onefile_rl.scripts import ALGOS
@@ -26,11 +27,16 @@ GREEDY = {"start_e": 0.0, "end_e": 0.0}  # Both sides run the network for every 
 ATARI = GREEDY | {"learning_starts": 96, "buffer_size": 10_000}
 SAC = {"model_ratio": [0.0, 0.0], "num_envs": 1, "train_frequency": 1, "learning_starts": 300}
 SMALL = {"hidden_sizes": [64, 64], "learning_starts": 300}
+RECURRENT = {"env_id": "CartPole-v1", "num_steps": 128, "minibatch_size": 512, "update_epochs": 8}
 PLAIN_DQN = {"double_q": False, "dueling": False, "huber": True}
 PACKAGES = {"Stable-Baselines3": "stable_baselines3", "sb3-contrib": "sb3_contrib", "SBX": "sbx"}
 TWINS = ("Stable-Baselines3", "SBX")
 CASES = {  # A case's name starts with its script's.
     "ppo_lunarlander": Case(TWINS, 507_904, 0, {}),
+    "ppo_lunarlander, with masks": Case(("sb3-contrib",), 32_768, 16_384, {"env_id": "Taxi-v4", "action_masks": True}),
+    "ppo_recurrent": Case(("sb3-contrib",), 6_144, 2_048, RECURRENT),
+    "sac_her, 64x64": Case(("Stable-Baselines3",), 1_700, 500, SMALL),
+    "sac_her, 256x256": Case(("Stable-Baselines3",), 1_000, 400, {"learning_starts": 300}),
     "dqn_cartpole, 64x64": Case(TWINS, 31_000, 1_000, GREEDY | SMALL),
     "sac_mujoco, 64x64": Case(TWINS, 3_500, 500, SMALL),
     "sac_mujoco, 256x256": Case(TWINS, 1_200, 400, {"learning_starts": 300}),
@@ -53,15 +59,19 @@ def script_of(case: str) -> str:
     return case.partition(",")[0]
 
 
+def taxi_mask(taxi: Any) -> Any:
+    return taxi.unwrapped.action_mask(taxi.unwrapped.s)
+
+
 def stable_baselines(name: str, script: dict[str, Any], args: Any, case: Case, package: str) -> float:
     """Stable-Baselines3, or a package with its interface."""
     import gymnasium as gym
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-    from stable_baselines3.common.vec_env import VecFrameStack
+    from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
     sb3 = importlib.import_module(package)
     options: dict[str, Any] = {"gamma": args.gamma, "seed": 1, "device": args.device}
-    options |= {"learning_rate": args.policy_lr if name == "sac_mujoco" else args.learning_rate}
+    options |= {"learning_rate": args.policy_lr if name.startswith("sac_") else args.learning_rate}
     if hasattr(args, "clip_coef"):
         options |= {"n_steps": args.num_steps, "batch_size": args.minibatch_size, "n_epochs": args.update_epochs}
         options |= {"gae_lambda": args.gae_lambda, "ent_coef": args.ent_coef}
@@ -79,6 +89,19 @@ def stable_baselines(name: str, script: dict[str, Any], args: Any, case: Case, p
         else:
             algorithm = sb3.DQN if name == "ddqn_atari" else sb3.QRDQN
             model = algorithm("CnnPolicy", games, **options)
+    elif name == "ppo_recurrent":  # One memory for actor and critic, like ours. It has only an LSTM.
+        shape = {"lstm_hidden_size": args.memory_size, "shared_lstm": True, "enable_critic_lstm": False}
+        model = sb3.RecurrentPPO(
+            "MlpLstmPolicy", make_vec_env(args.env_id, args.num_envs), policy_kwargs=shape, **options
+        )
+    elif name == "sac_her":
+        replay = {"replay_buffer_class": sb3.HerReplayBuffer, "policy_kwargs": {"net_arch": list(args.hidden_sizes)}}
+        model = sb3.SAC("MultiInputPolicy", VecNormalize(make_vec_env(args.env_id)), **replay, **options)
+    elif getattr(args, "action_masks", False):
+        from sb3_contrib.common.wrappers import ActionMasker
+
+        masked = partial(ActionMasker, action_mask_fn=taxi_mask)
+        model = sb3.MaskablePPO("MlpPolicy", make_vec_env(args.env_id, args.num_envs, wrapper_class=masked), **options)
     elif name == "ppo_lunarlander":
         model = sb3.PPO("MlpPolicy", make_vec_env(args.env_id, args.num_envs), **options)
     elif name != "ddqn_metaworld":
@@ -152,7 +175,7 @@ def limit(script: dict[str, Any], args: Any, case: Case) -> float:
 
     # The difference of two runs is the arithmetic of the steps between them.
     first = getattr(args, "learning_starts", 0) + 1
-    args = replace(args, num_steps=min(args.num_steps, 16)) if hasattr(args, "num_steps") else args
+    args = replace(args, num_steps=min(args.num_steps, 32)) if hasattr(args, "num_steps") else args
     span = args.num_envs * args.num_steps if hasattr(args, "num_steps") else args.train_frequency
     span *= getattr(args, "policy_frequency", 1)
     (short, few), (long, many) = arithmetic(first), arithmetic(first + span)

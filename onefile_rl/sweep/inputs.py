@@ -1,18 +1,18 @@
 """A run's inputs: the user's files that it read, with a digest of each. They are in its folder, as inputs.json."""
 
-import ast
 import contextlib
 import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from onefile_rl.files import write_atomically
 from onefile_rl.runs import read_inputs
 from onefile_rl.sweep.jobs import Job
-from onefile_rl.sweep.watcher.sitecustomize import MAX_VERSIONS, SYSTEM, file_digest
+from onefile_rl.sweep.unseen import package_records, unseen_files
+from onefile_rl.sweep.watcher.sitecustomize import MAX_VERSIONS, file_digest
 
 
 def read_trail(path: Path) -> Iterator[tuple[str, Path, str]]:
@@ -43,34 +43,12 @@ def portable(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def strings(source: str | bytes) -> list[str]:
-    """Those in Python code, or in JSON."""
-    try:
-        constants = [node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)]
-    except (SyntaxError, ValueError):
-        return []
-    return [value for value in constants if isinstance(value, str)]
-
-
-def named_files(job: Job, modules: Iterable[Path], began: float) -> Iterator[Path]:
-    """The files that the user's modules and --env-kwargs name, since compiled code such as MuJoCo opens them unseen.
-
-    One that was written after the run began is taken for an output.
-    """
-    names = [name for word in job.given.get("env-kwargs", []) for name in strings(word)]
-    for module in filter(Path.is_file, modules):
-        names += [os.path.join(place, name) for name in strings(module.read_bytes()) for place in ("", module.parent)]
-    for name in filter(os.path.isfile, names):
-        path = os.path.abspath(name)
-        if os.path.getmtime(path) < began and not path.startswith(SYSTEM):
-            yield Path(path)
-
-
 def keep(job: Job, folder: Path, began: float) -> None:
     """Add what the trail shows to the run's inputs. A file that changed under it gets a digest that none can match."""
     rows = list(read_trail(job.file(".trail")))
     modules = {path for event, path, _ in rows if event == "import"}
-    unseen = set(named_files(job, modules, began)) - {path for _, path, _ in rows}
+    data = {path for event, path, _ in rows if event == "read"}
+    unseen = {*unseen_files(job, modules, data, began), *package_records(folder)} - {path for _, path, _ in rows}
     rows += [("read", path, file_digest(str(path))) for path in unseen]
     outputs = {path for event, path, _ in rows if event == "write"}
     outputs |= {

@@ -22,7 +22,7 @@ from typing import Any
 TRAIL, SCRIPT = "ONEFILE_RL_TRAIL", "ONEFILE_RL_SCRIPT"
 MAX_VERSIONS = 3  # A file that a run sees change this often is how it talks to another program.
 WRITING = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_CREAT
-EVENTS = {"open", "exec", "os.rename", "os.listdir", "os.scandir", "sqlite3.connect"}
+EVENTS = {"open", "exec", "os.rename", "os.listdir", "os.scandir", "sqlite3.connect", "import", "ctypes.dlopen"}
 CACHE = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "")
 SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/bin/", "/usr/lib/", "/usr/share/", CACHE)
 # What these read is their own: caches, fonts, logins, and source lines for a traceback.
@@ -138,6 +138,10 @@ class Watcher:
             self.notice("write", details[1])
         elif event == "exec":
             self.notice("import", getattr(details[0], "co_filename", None))
+        elif event == "import":  # Only a compiled extension comes with its file.
+            self.notice("import", details[1])
+        elif event == "ctypes.dlopen":
+            self.notice("import", details[0])
         else:
             self.notice("read" if event == "sqlite3.connect" else "list", details[0] or ".")
 
