@@ -19,10 +19,14 @@ install: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-# The oldest versions that pyproject.toml allows, in an environment of their own, with the quick tests.
+# Every script learns, resumes and opens its stored files; and the runner checks, sweeps and reports.
+QUICK_TESTS = known_episodes.py::test_reward_belongs_to_its_action resume.py::test_a_paused_run_ends_as_an_unbroken_one \
+    formats.py::test_model_config_and_result_open check.py sweep.py report.py
+
+# The oldest versions that pyproject.toml allows, in an environment of their own.
 floors:
 	$(MAKE) install VENV=build/floors PINS=requirements-floors.txt
-	build/floors/bin/pytest -n auto --maxprocesses 8 tests/test_known_*.py tests/test_formats.py $(ARGS)
+	build/floors/bin/pytest -n auto --maxprocesses 8 $(addprefix tests/test_,$(QUICK_TESTS)) $(ARGS)
 
 check: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

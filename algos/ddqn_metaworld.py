@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "filelock>=3.30", "gymnasium>=1.1", "metaworld>=3.1.2", "moviepy>=2.2", "numpy>=1.26", "psutil", "pydantic>=2.11",
+#     "filelock>=3.30", "gymnasium>=1.3", "metaworld>=3.1.2", "moviepy>=2.2", "numpy>=1.26", "psutil", "pydantic>=2.11",
 #     "tensorboard", "torch>=2.8", "tqdm", "tyro>=1.0",
 # ]
 # ///

@@ -139,7 +139,7 @@ def read_curves(path: Path, tags: list[str] | None = None, bins: int = BINS) -> 
             raise ValueError("metrics.csv does not start with step,seconds,tag,value")
         options: dict[str, Any] = {"delimiter": ",", "quotechar": '"', "comments": None, "usecols": range(4)}
         try:
-            rows = np.loadtxt(file, converters={2: numbers.__getitem__}, ndmin=2, **options)
+            rows = np.loadtxt(file, converters={2: numbers.__getitem__}, encoding=None, ndmin=2, **options)
         except ValueError as error:
             raise ValueError(f"metrics.csv is damaged: {error}") from None
     rows = rows[np.isfinite(rows).all(axis=1)]

@@ -263,6 +263,8 @@ def as_main(path, words, output, environment, before, cwd):
     for module in sys.modules.copy().values():  # so that a run has the hash that it has in pytest's process
         if Path(str(getattr(module, "__dict__", {}).get("__file__"))).parent in (ROOT / "tests", ROOT / "onefile_rl"):
             module.__file__ = None
+    if generated := sys.modules.get("_remote_module_non_scriptable"):  # torch 2.8 writes it to a temporary folder
+        generated.__file__ = None
     sys.argv = [str(path), *map(str, words)]
     sys.path.insert(0, str(Path(path).parent))
     runpy.run_path(str(path), run_name="__main__")
