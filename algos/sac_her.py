@@ -335,7 +335,12 @@ class Hindsight(gym.Wrapper):
     def __init__(self, env: gym.Env, count: int) -> None:
         super().__init__(env)
         self.count, self.reward_for = count, env.get_wrapper_attr("compute_reward")
-        self.ends = env.get_wrapper_attr("compute_terminated") if env.has_wrapper_attr("compute_terminated") else None
+
+    def ends(self, achieved: Any, goal: Any, info: dict[str, Any]) -> bool:
+        if self.has_wrapper_attr("compute_terminated"):
+            with suppress(NotImplementedError):  # A base class may only declare it.
+                return bool(self.get_wrapper_attr("compute_terminated")(achieved, goal, info))
+        return False
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         self.steps: list[tuple[np.ndarray, bool, dict[str, Any]]] = []
@@ -345,7 +350,8 @@ class Hindsight(gym.Wrapper):
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
         achieved = np.nan_to_num(observation["achieved_goal"], posinf=0, neginf=0)  # a copy, even of a blown-up state
-        self.steps.append((achieved, terminated, dict(info)))
+        ends_anyway = terminated and not self.ends(achieved, observation["desired_goal"], info)  # as by a fall
+        self.steps.append((achieved, ends_anyway, dict(info)))
         if terminated or truncated:
             info = dict(info, hindsight=self.relabel())
         return observation, reward, terminated, truncated, info
@@ -356,9 +362,9 @@ class Hindsight(gym.Wrapper):
         later = self.rng.integers(np.arange(length)[:, None], length, (length, self.count))
         rewards, ends = np.zeros(later.shape), np.zeros(later.shape, bool)
         for place, index in np.ndenumerate(later):
-            (achieved, terminated, info), goal = self.steps[place[0]], self.steps[index][0]
+            (achieved, ends_anyway, info), goal = self.steps[place[0]], self.steps[index][0]
             rewards[place] = np.asarray(self.reward_for(achieved, goal, info)).item()
-            ends[place] = np.asarray(self.ends(achieved, goal, info) if self.ends else terminated).item()
+            ends[place] = ends_anyway or self.ends(achieved, goal, info)
         goals = np.array([gym.spaces.flatten(space, achieved) for achieved, *_ in self.steps])
         return goals[later], finite(rewards, "a reward from `compute_reward`"), ends
 

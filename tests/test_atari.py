@@ -88,7 +88,7 @@ def test_exact_resume_across_reseeding(script, monkeypatch):
 
 
 @pytest.mark.scripts("fqf_atari")
-@pytest.mark.parametrize("game", ["Breakout", "Seaquest", *slow("Pong", "SpaceInvaders")])
+@pytest.mark.parametrize("game", ["Breakout", *slow("Seaquest", "Pong", "SpaceInvaders")])
 def test_emulators_restore_with_sticky_actions(script, game, monkeypatch, capsys):
     monkeypatch.setattr(script.module.Emulators, "RESEED_AFTER", 100)
     options = {"env_id": f"ALE/{game}-v5", "num_envs": 3, "env_kwargs": {"max_num_frames_per_episode": 290}}

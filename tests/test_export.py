@@ -37,7 +37,7 @@ def onnx_file(path):
     return onnxruntime.InferenceSession(path.read_bytes())
 
 
-@pytest.mark.shared("iqn_atari", "rainbow_atari", "a2c_atari", "ddqn_metaworld", "td3_mujoco")
+@pytest.mark.shared("rainbow_atari", "ddqn_metaworld", "td3_mujoco")
 def test_every_script_exports(script, export, tmp_path):
     run = script.train(**SHORT, **{"normalize_steps": 40} if script.pixels else {"normalize_observations": True})
     answer = export(run.folder, tmp_path / "my policy.onnx")

@@ -161,7 +161,8 @@ def test_flags_and_their_reference_defaults_are_kept(script):
 def test_shipped_model_plays(script):
     model = ROOT / "benchmark" / "results" / script.name / "model.pt"
     steps = "1000" if script.name.endswith("_atari") else "500"  # A winner at Pong may still lose the first points.
-    args = script.module.parse_args(["--evaluate", str(model), "--eval-episodes", "1", "--eval-max-steps", steps])
+    own = ["--env-id", torch.load(model)["settings"]["env_id"]]  # It may name a module in this folder.
+    args = script.module.parse_args(["--evaluate", str(model), "--eval-episodes", "1", "--eval-max-steps", steps, *own])
     floor = {
         "ppo_lunarlander": 200,
         "mbpo_reacher": -8,
@@ -169,5 +170,7 @@ def test_shipped_model_plays(script):
         "dqn_cartpole": 490,
         "sac_mujoco": 2000,
         "td3_mujoco": 2000,
+        "ppo_recurrent": -400,
+        "sac_her": -35,
     }.get(script.name, 1)
     assert script.module.evaluate_model(args)["return_mean"] >= floor

@@ -67,6 +67,16 @@ def test_other_goals_come_from_later_in_the_same_episode(script, ends, num_envs,
         assert other.float().mean() == pytest.approx(0.8, abs=0.04), "Four goals in five are hindsight's."
 
 
+@pytest.mark.parametrize(("by_goal", "expected"), [(True, False), (False, True)])
+def test_only_a_termination_by_the_real_goal_is_undone(script, by_goal, expected):
+    env = Counter(ends=False)
+    step, env.compute_terminated = env.step, lambda achieved, desired, info: by_goal and desired == -1
+    env.step = lambda action: (*step(action)[:2], True, False, {"toll": 0})
+    hindsight = script.module.Hindsight(env, 2)
+    hindsight.reset(seed=0)
+    assert hindsight.step(0)[4]["hindsight"][2].tolist() == [[expected] * 2]
+
+
 def test_a_goal_that_chance_rarely_meets_is_learned(script):
     options = {"env_id": "onefile_rl.goals:Reach-v0", "total_timesteps": 4000, "hidden_sizes": (64, 64)}
     options |= {"policy_lr": 3e-3, "q_lr": 5e-3, "alpha": 0.02, "eval_episodes": 20, "batch_size": 128}

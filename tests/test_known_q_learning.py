@@ -135,6 +135,7 @@ def test_priority_error_of_atoms(script, error, expected):
 
 
 @pytest.mark.scripts(*ATARI_Q, "dqn_cartpole")
+@pytest.mark.shared("dqn_cartpole", "rainbow_atari")
 @pytest.mark.parametrize("num_envs", [1, 7])
 def test_intervals_do_not_interfere(script, num_envs, monkeypatch):
     syncs, updates, compute_loss = [], [], script.module.compute_loss

@@ -38,7 +38,7 @@ def test_multiplying_the_rewards_changes_no_action(script):
     assert not np.array_equal(actions_of(script, -1)[0], usual), "The run is too short for rewards to decide anything."
 
 
-@pytest.mark.parametrize("reward", [-1e-4, 300.0])
+@pytest.mark.parametrize("reward", [pytest.param(-1e-4, marks=pytest.mark.shared), 300.0])
 def test_values_are_in_the_environments_units(script, reward):
     """The observations here are constant."""
     assert script.train("Constant", {"reward": reward}, **BOTH).value() == pytest.approx(10 * reward, rel=0.06)
@@ -55,6 +55,7 @@ def test_a_small_difference_is_seen_and_the_statistics_travel_with_the_model(scr
     assert run.score(eval_episodes=20)["return_mean"] == 1, "By chance: is the normaliser saved, used, and exact?"
 
 
+@pytest.mark.shared("dqn_cartpole", "sac_mujoco")
 def test_a_rare_reward_is_learned(script):
     run = script.train("Lottery", {"chance": 0.02}, **BOTH)
     assert run.value() == pytest.approx(0.02, abs=0.015)

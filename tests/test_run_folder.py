@@ -187,12 +187,13 @@ def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys
 REAL = {name: ["--preset", "fast", "--learning-starts", "64", "--num-envs", "2"] for name in ATARI_Q}
 REAL |= {name: ["--preset", "fast", "--num-envs", "2"] for name in ATARI_ROLLOUTS}
 REAL["ppo_lunarlander"] = ["--num-steps", "8"]
-REAL |= {name: ["--learning-starts", "120"] for name in (*ACTOR_CRITIC, "dqn_cartpole")}
+REAL["ppo_recurrent"] = ["--num-steps", "32"]
+REAL |= {name: ["--learning-starts", "120"] for name in (*ACTOR_CRITIC, "dqn_cartpole", "sac_her")}
 REAL["mbpo_reacher"] = ["--learning-starts", "64"]
 REAL["ddqn_metaworld"] = ["--learning-starts", "64", "--gradient-steps", "1"]
 
 
-@pytest.mark.shared("dqn_cartpole", "sac_mujoco", "ddqn_metaworld")
+@pytest.mark.shared("ddqn_metaworld")
 def test_lone_copy_trains_evaluates_and_films(script, tmp_path):
     from moviepy import VideoFileClip
 
