@@ -126,7 +126,8 @@ def advice_on_scale(args: Any, trial: Trial) -> Iterator[str]:
             sizes = f"they reach {largest:.3g}, and vary by up to {widest:.3g}"
             yield f"The observations are badly scaled: {sizes}. Add --normalize-observations."
     if not rewards.any():
-        yield f"No reward came in {len(rewards):,} random steps. If rewards are that rare, learning may never start."
+        if not getattr(args, "hindsight_goals", 0):
+            yield f"No reward came in {len(rewards):,} random steps. If they are that rare, learning may never start."
         return
     typical = np.median(rewards[rewards > 0]) * getattr(args, "reward_scale", 1)
     if not getattr(args, "normalize_rewards", True) and not 0.01 <= typical <= 100:

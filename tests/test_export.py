@@ -78,12 +78,12 @@ def test_normaliser_bounds_and_rounding_are_inside(script, export, tmp_path, nam
 
 @pytest.mark.scripts("dqn_cartpole", "ppo_recurrent")
 def test_masks_and_memory_are_inputs(script, export, tmp_path):
-    toy = ("Forbidden",) if script.name == "dqn_cartpole" else ("Switches", {"binary": False})
+    toy = ("Forbidden", {"start": -1}) if script.name == "dqn_cartpole" else ("Switches", {"binary": False})
     run, masks = script.train(*toy, **SHORT, action_masks=True), np.eye(3, dtype=bool)
     answer = export(run.folder, tmp_path / "policy.onnx")
     feed = {"observations": run.observations(0, 1, 2), "action_mask": masks}
     if script.name == "dqn_cartpole":
-        assert onnx_file(tmp_path / "policy.onnx").run(None, feed)[0].tolist() == [0, 1, 2]
+        assert onnx_file(tmp_path / "policy.onnx").run(None, feed)[0].tolist() == [-1, 0, 1]
         return
     assert list(answer["inputs"]) == ["observations", "action_mask", "memory"]
     feed |= {"action_mask": np.hstack([[[0, 1, 0, 0, 1, 0]] * 3, masks]) > 0, "memory": np.ones((3, 8), np.float32)}

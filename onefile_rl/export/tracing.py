@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from onefile_rl.export.arrays import Array, Column, as_tensor
@@ -23,6 +25,7 @@ class Steps:
 
     inputs: dict[str, np.ndarray]
     outputs: dict[str, np.ndarray]
+    first_action: int = 0  # added to what `act` gives, where `make_env` has renumbered a Discrete from 0
 
 
 class Watched(dict[str, Any]):
@@ -62,15 +65,20 @@ def play(script: Any, agent: Any, env: Any, seed: int) -> Iterator[tuple[dict[st
 
 
 def real_steps(script: Any, args: Any, agent: Any) -> Steps:
-    rows: list[tuple[dict[str, Any], dict[str, Any]]] = []
     with script.make_env(args, evaluation=True) as env:
-        for seed in range(args.eval_seed, args.eval_seed + MOST_STEPS):
-            for row in play(script, agent, env, seed):
-                rows.append(row)
-                if len(rows) == MOST_STEPS:
-                    sides = zip(*rows, strict=True)
-                    return Steps(*({key: np.array([each[key] for each in side]) for key in side[0]} for side in sides))
-    raise AssertionError("every episode has a step")
+        episodes = (play(script, agent, env, seed) for seed in itertools.count(args.eval_seed))
+        sides = zip(*itertools.islice(itertools.chain.from_iterable(episodes), MOST_STEPS), strict=True)
+        inputs, outputs = ({key: np.array([each[key] for each in side]) for key in side[0]} for side in sides)
+        own, wrapped = env.unwrapped.action_space, env.action_space
+    if (
+        isinstance(own, Discrete)
+        and isinstance(wrapped, Discrete)
+        and own.n == wrapped.n
+        and own.start != wrapped.start
+    ):
+        first = int(own.start) - int(wrapped.start)
+        return Steps(inputs, outputs | {"actions": outputs["actions"] + first}, first)
+    return Steps(inputs, outputs)
 
 
 class KeepingTensors(torch.overrides.TorchFunctionMode):
@@ -89,10 +97,11 @@ def length(value: Any) -> Any:
 
 
 class Policy(nn.Module):
-    def __init__(self, agent: Any, names: list[str]) -> None:
+    def __init__(self, agent: Any, steps: Steps) -> None:
         super().__init__()
-        self.agent, self.names = copy.deepcopy(agent).requires_grad_(False), names
-        if "memory" in names:  # It is an input now, and no part of the file.
+        self.agent = copy.deepcopy(agent).requires_grad_(False)
+        self.names, self.first_action = list(steps.inputs), steps.first_action
+        if "memory" in self.names:  # It is an input now, and no part of the file.
             del self.agent.memory
             self.agent.memory = None
 
@@ -104,6 +113,7 @@ class Policy(nn.Module):
             self.agent.memory = memory
         with KeepingTensors():
             actions = as_tensor(act(self.agent, Array(observations), [{key: Column(inputs[key]) for key in inputs}]))
+        actions = actions + self.first_action if self.first_action else actions
         if memory is None:
             return actions
         memory, self.agent.memory = self.agent.memory, None
@@ -115,7 +125,7 @@ def trace(script: Any, agent: Any, steps: Steps) -> torch.export.ExportedProgram
     batch = torch.export.Dim("batch")
     with mock.patch.multiple(script, to_tensor=to_tensor, len=length, create=True), torch.no_grad():
         shapes = (tuple({0: batch} for _ in examples),)
-        program = torch.export.export(Policy(agent, list(steps.inputs)), examples, dynamic_shapes=shapes, strict=False)
+        program = torch.export.export(Policy(agent, steps), examples, dynamic_shapes=shapes, strict=False)
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
             node.meta.pop("stack_trace", None)  # It has this machine's paths.
