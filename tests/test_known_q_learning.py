@@ -1,6 +1,7 @@
 """Known answers for Q-learning's switches and for the distributional losses."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -372,7 +373,8 @@ def test_dqns_dueling_and_exploration(script):
     set_values(agent.state_value, [10.0])
     set_values(agent.last, [5.0, 1.0])
     assert agent.value(states[:1]) == pytest.approx(12), "Q should be value + advantage - mean advantage."
-    chances = [script.module.explore(agent.args, agent, states, step, rng)[0].mean() for step in (0, 500, 5000)]
+    envs, agent.args.num_envs = SimpleNamespace(observations=states, infos=[{}] * len(states)), len(states)
+    chances = [script.module.explore(agent.args, agent, envs, step, rng)[0].mean() for step in (0, 500, 5000)]
     assert chances == pytest.approx([0.5, 0.3, 0.1], abs=0.03), "Epsilon should fall linearly, then stay."
 
 
