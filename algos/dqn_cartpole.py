@@ -343,7 +343,7 @@ class Replay:
             times += grows * args.num_envs
             last = times % args.buffer_size
             rewards += grows * discounts * self.rewards[last]
-            discounts[grows] *= args.gamma
+            discounts[grows] *= np.float32(args.gamma)
         arrays = [self.observations.take(first, axis=0), self.actions.take(first, axis=0), rewards]
         arrays += [discounts * ~self.terminated[last], self.next_observations.take(last, axis=0)]
         return Batch._make(to_tensor(array, module) for array in arrays)
@@ -697,10 +697,10 @@ class Resumable(gym.Wrapper):
                 signal.signal(number, signal.SIG_IGN)
             seed_all(training_seed(args, index))
         super().__init__(make_env(args))
+        self.begin(training_seed(args, index), [])
         self.layers, self.convert = [self.env], np.dtype(self.action_space.dtype).type
         while isinstance(self.layers[-1], gym.Wrapper):
             self.layers.append(self.layers[-1].env)
-        self.begin(training_seed(args, index), [])
         self.first_numbers = self.numbers()
 
     def numbers(self) -> set[tuple[int, str, Any]]:
@@ -813,7 +813,8 @@ def play(args: Args, agent: Agent, env: gym.Env, seed: int, video: Path | None) 
             successes.append(np.ravel(info.get("success", info.get("is_success", []))).tolist())
             if video:
                 writer.write_frame(picture(env))
-    return {"return": env.get_wrapper_attr("own_return"), "length": length, "cut": not ended, "successes": successes}
+    episode = {"return": env.get_wrapper_attr("own_return"), "length": length, "cut": not ended}
+    return episode | {"successes": successes, "task": str(info.get("task"))}
 
 
 def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
@@ -830,7 +831,7 @@ def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = No
         for index in tqdm(range(args.eval_episodes), "evaluating", leave=False, disable=None, delay=1):
             video = videos / f"{short_hash(vars(args))}-{first_seed + index}.mp4" if videos and index < films else None
             episodes.append(play(args, agent, env, first_seed + index, video))
-    returns, lengths, cuts, successes = ([each[key] for each in episodes] for key in episodes[0])
+    returns, lengths, cuts, successes, tasks = ([each[key] for each in episodes] for key in episodes[0])
     if any(cuts):
         say(f"warning: {sum(cuts)} of {len(cuts)} episodes were cut; --evaluate the model with more --eval-max-steps")
     scores = {"returns": finite(returns, "an evaluation return"), "lengths": lengths, "cut_episodes": sum(cuts)}
@@ -838,6 +839,9 @@ def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = No
     if any(map(any, successes)):  # For each episode and step, there is a list of the flags that `info` had.
         scores["success_rate"] = float(np.mean([any(map(any, steps)) for steps in successes]))
         scores["final_success_rate"] = float(np.mean([any(steps[-1][-1:]) for steps in successes]))
+        for task in dict.fromkeys(tasks) if len(set(tasks)) > 1 else ():
+            own = itertools.compress(successes, (each == task for each in tasks))
+            scores[f"success_rate/{task}"] = statistics.fmean(any(map(any, steps)) for steps in own)
     return scores
 
 
@@ -1170,8 +1174,8 @@ class Run(Progress):
 
     def evaluate(self, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
         scores = evaluate(self.args, self.agent, first_seed, videos)
-        for key in ("return_mean", "success_rate", "final_success_rate"):
-            if key in scores and self.evaluated_step < self.step:
+        for key in scores:
+            if (key == "return_mean" or "success_rate" in key) and self.evaluated_step < self.step:
                 self.log(f"eval/{key.removesuffix('_mean')}", scores[key])
         self.evaluated_step = self.step
         return scores

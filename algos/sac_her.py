@@ -686,14 +686,15 @@ class Adam(nn.Module):
 
 
 def tune_cpu(agent: nn.Module, wide: int = 2**15) -> None:
-    """Speed that pays where a layer has more than `wide` weights."""
+    """Speed that pays where an `nn.Linear` has more than `wide` weights. Other layers are taken to be wide."""
     if platform.libc_ver()[0] == "glibc":  # Keep freed tensors' pages: faulting them in again costs up to a third.
         ctypes.CDLL(None).mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
     # On recent AMD CPUs, oneDNN multiplies wide matrices twice as fast as MKL. Allowing bfloat16 is what sends products
     # to oneDNN, which would need AMX to make use of it: they stay float32.
     recent = CPU.get("avx512_bf16") and not CPU.get("amx_tile")
-    if recent and any(isinstance(layer, nn.Linear) and layer.weight.numel() > wide for layer in agent.modules()):
+    sizes = [layer.weight.numel() for layer in agent.modules() if isinstance(layer, nn.Linear)]
+    if recent and max(sizes, default=math.inf) > wide:
         torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
 
 
@@ -849,10 +850,10 @@ class Resumable(gym.Wrapper):
                 signal.signal(number, signal.SIG_IGN)
             seed_all(training_seed(args, index))
         super().__init__(make_env(args))
+        self.begin(training_seed(args, index), [])
         self.layers, self.convert = [self.env], np.dtype(self.action_space.dtype).type
         while isinstance(self.layers[-1], gym.Wrapper):
             self.layers.append(self.layers[-1].env)
-        self.begin(training_seed(args, index), [])
         self.first_numbers = self.numbers()
 
     def numbers(self) -> set[tuple[int, str, Any]]:
@@ -965,7 +966,8 @@ def play(args: Args, agent: Agent, env: gym.Env, seed: int, video: Path | None) 
             successes.append(np.ravel(info.get("success", info.get("is_success", []))).tolist())
             if video:
                 writer.write_frame(picture(env))
-    return {"return": env.get_wrapper_attr("own_return"), "length": length, "cut": not ended, "successes": successes}
+    episode = {"return": env.get_wrapper_attr("own_return"), "length": length, "cut": not ended}
+    return episode | {"successes": successes, "task": str(info.get("task"))}
 
 
 def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
@@ -982,7 +984,7 @@ def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = No
         for index in tqdm(range(args.eval_episodes), "evaluating", leave=False, disable=None, delay=1):
             video = videos / f"{short_hash(vars(args))}-{first_seed + index}.mp4" if videos and index < films else None
             episodes.append(play(args, agent, env, first_seed + index, video))
-    returns, lengths, cuts, successes = ([each[key] for each in episodes] for key in episodes[0])
+    returns, lengths, cuts, successes, tasks = ([each[key] for each in episodes] for key in episodes[0])
     if any(cuts):
         say(f"warning: {sum(cuts)} of {len(cuts)} episodes were cut; --evaluate the model with more --eval-max-steps")
     scores = {"returns": finite(returns, "an evaluation return"), "lengths": lengths, "cut_episodes": sum(cuts)}
@@ -990,6 +992,9 @@ def evaluate(args: Args, agent: Agent, first_seed: int, videos: Path | None = No
     if any(map(any, successes)):  # For each episode and step, there is a list of the flags that `info` had.
         scores["success_rate"] = float(np.mean([any(map(any, steps)) for steps in successes]))
         scores["final_success_rate"] = float(np.mean([any(steps[-1][-1:]) for steps in successes]))
+        for task in dict.fromkeys(tasks) if len(set(tasks)) > 1 else ():
+            own = itertools.compress(successes, (each == task for each in tasks))
+            scores[f"success_rate/{task}"] = statistics.fmean(any(map(any, steps)) for steps in own)
     return scores
 
 
@@ -1322,8 +1327,8 @@ class Run(Progress):
 
     def evaluate(self, first_seed: int, videos: Path | None = None) -> dict[str, Any]:
         scores = evaluate(self.args, self.agent, first_seed, videos)
-        for key in ("return_mean", "success_rate", "final_success_rate"):
-            if key in scores and self.evaluated_step < self.step:
+        for key in scores:
+            if (key == "return_mean" or "success_rate" in key) and self.evaluated_step < self.step:
                 self.log(f"eval/{key.removesuffix('_mean')}", scores[key])
         self.evaluated_step = self.step
         return scores

@@ -26,15 +26,16 @@ ATARI_Q = (*QUANTILE, "ddqn_atari", "rainbow_atari")
 ATARI_ROLLOUTS = ("a2c_atari", "ppo_atari", "pqn_atari")
 ATARI = (*ATARI_Q, *ATARI_ROLLOUTS)
 ACTOR_CRITIC = ("sac_mujoco", "td3_mujoco")
+XQC = ("xqc_mujoco", "sac_multitask")
 STEP_REPLAY = (*ACTOR_CRITIC, "dqn_cartpole", "ddqn_metaworld")
-BOX = ("mbpo_reacher", "ddqn_metaworld", *ACTOR_CRITIC, "sac_her")  # those that take only Box actions
+BOX = ("mbpo_reacher", "ddqn_metaworld", *ACTOR_CRITIC, "sac_her", *XQC)  # those that take only Box actions
 PPO = ("ppo_lunarlander", "ppo_recurrent")
 FLAT = (*PPO, *BOX, "dqn_cartpole")
 ALL = (*ATARI, *FLAT)
 ONE_OF_EACH = ("fqf_atari", "ppo_lunarlander", "mbpo_reacher", "ddqn_metaworld")
 RELEASED = (*ONE_OF_EACH, "iqn_atari", "qrdqn_atari", "ddqn_atari", "a2c_atari")
 RELEASE = "06c7a27"
-STORED = tuple(name for name in ALL if name not in ("ppo_recurrent", "sac_her"))  # those that a release has had
+STORED = tuple(name for name in ALL if name not in ("ppo_recurrent", "sac_her", *XQC))  # those that a release has had
 RUNTIME = "# ==== Runtime"
 
 COMMON = dict(seed=1, gamma=0.9, eval_every=0, eval_episodes=4, log_every=100, device="cpu", threads=1, compile=False)
@@ -71,6 +72,12 @@ SMALL = {
 }
 SMALL["ppo_recurrent"] = SMALL["ppo_lunarlander"] | dict(memory_size=8, sequence_length=4)
 SMALL["sac_her"] = SMALL["sac_mujoco"] | dict(normalize_observations=False, normalize_rewards=False, policy_frequency=2)
+SMALL["xqc_mujoco"] = SMALL["sac_multitask"] = (
+    REPLAY
+    | dict(total_timesteps=1600, actor_sizes=(32,), critic_sizes=(32,), gradient_steps=1, policy_frequency=1, tau=0.4)
+    | dict(policy_lr=3e-3, q_lr=2e-2, final_lr_share=0.0, initial_alpha=1e-4, normalize_rewards=False)
+    | dict(batch_norm=False, weight_norm=False, categorical=False)  # test_known_xqc.py turns these on
+)
 
 
 @functools.cache
@@ -114,7 +121,7 @@ class Script:
     @property
     def rate(self):
         """The name of its main learning rate."""
-        return "policy_lr" if self.name.startswith("sac_") else "learning_rate"
+        return "policy_lr" if self.name.startswith(("sac_", "xqc_")) else "learning_rate"
 
     def edited(self, *pairs, name="edited.py"):
         """A copy in which each old text, found once above the runtime, is replaced by the new."""
@@ -215,6 +222,8 @@ class Finished:
         frames = np.array([toys.observe(state, self.script.pixels) for state in states])
         if self.script.name == "sac_her":
             return np.pad(frames, [(0, 0), (0, 2)])
+        if self.script.name == "sac_multitask":
+            return np.pad(frames, [(0, 0), (0, 1)], constant_values=1)
         return frames[:, None] if self.script.pixels else frames
 
     def value(self, state=0):

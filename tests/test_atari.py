@@ -39,6 +39,7 @@ def test_policy_that_never_serves_returns_at_the_cap(script, monkeypatch):
     assert (scores["lengths"], scores["cut_episodes"]) == ([400], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.scripts("fqf_atari")
 def test_an_idle_game_is_counted_as_cut_at_the_usual_limit(script, monkeypatch):
     agent = script.agent(None, env_id="BreakoutNoFrameskip-v4", eval_epsilon=0.0, **SCREEN | {"eval_max_steps": 27_000})

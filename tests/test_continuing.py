@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from harness import PPO, contents, curves, logged, same_weights, warned
+from harness import PPO, XQC, contents, curves, logged, same_weights, warned
 from test_resume import settings as stateful
 
 MODULE = """
@@ -48,6 +48,7 @@ one_script = pytest.mark.scripts("ppo_lunarlander")
 def unscheduled(script, **changes):
     """Settings in which nothing depends on the total."""
     constant = {"anneal_lr": False} if script.name in PPO else {"anneal_fraction": 0.0}
+    constant = {"final_lr_share": 1.0, "weight_norm": False} if script.name in XQC else constant
     return stateful(script) | constant | ({"priority_beta": 1.0} if "noisy" in stateful(script) else {}) | changes
 
 

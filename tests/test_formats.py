@@ -172,5 +172,7 @@ def test_shipped_model_plays(script):
         "td3_mujoco": 2000,
         "ppo_recurrent": -400,
         "sac_her": -35,
+        "xqc_mujoco": 2000,
+        "sac_multitask": 2000,
     }.get(script.name, 1)
     assert script.module.evaluate_model(args)["return_mean"] >= floor

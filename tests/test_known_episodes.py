@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 import toys
-from harness import ALL, ATARI, ATARI_Q, ATARI_ROLLOUTS, BOX, FLAT, STEP_REPLAY, logged
+from harness import ALL, ATARI, ATARI_Q, ATARI_ROLLOUTS, BOX, FLAT, STEP_REPLAY, XQC, logged
 
-one_frame_replay = pytest.mark.shared(*FLAT, *ATARI_ROLLOUTS)  # FQF's stands for that of Atari's other Q-learners
+# FQF's replay stands for that of Atari's other Q-learners, and XQC's for that of the multi-task script.
+one_frame_replay = pytest.mark.shared(*set(FLAT) - {"sac_multitask"}, *ATARI_ROLLOUTS)
 
 
 @one_frame_replay
@@ -127,7 +128,7 @@ def test_pixel_normaliser_sees_the_first_frames(script):
 
 
 @pytest.mark.scripts(*ATARI)
-@pytest.mark.shared("a2c_atari", "pqn_atari")
+@pytest.mark.shared("pqn_atari")
 def test_pixel_normaliser_travels_with_the_model(script):
     run = script.train("Bits", normalize_steps=100, gamma=0.5, eval_epsilon=0.0)
     assert run.score()["return_mean"] == 10, (
@@ -136,9 +137,11 @@ def test_pixel_normaliser_travels_with_the_model(script):
 
 
 @pytest.mark.scripts("ppo_lunarlander", *BOX)
+@pytest.mark.shared(*set(BOX) - {"sac_multitask", "sac_her"})
 def test_action_bounds(script):
     wide = {"hidden_sizes": (64, 64), "gradient_steps": 4, "policy_frequency": 8}  # A narrow critic may stay linear.
     changes = {"ddqn_metaworld": {"bins": 5}, "td3_mujoco": wide | {"learning_rate": 3e-3}}
+    changes |= {name: {"critic_sizes": (64, 64), "q_lr": 5e-3} for name in XQC}
     run = script.train("Aim", **changes.get(script.name, wide if script.name.startswith("sac_") else {}))
     action = run.agent.act(run.observations(0))
     assert action == pytest.approx(np.array([[3]]), abs=0.25), "The best action in [0, 4] is 3. Are actions rescaled?"

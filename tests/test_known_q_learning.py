@@ -283,7 +283,7 @@ def test_distortions_of_one_half(script, risk, expected):
     )
 
 
-@pytest.mark.shared("rainbow_atari")
+@pytest.mark.shared
 def test_all_switches_together_learn_from_pixels(script):
     switches = {"double_q": True, "dueling": True, "noisy": True, "prioritized": True, "n_step": 3}
     network = {"frame_stack": 2, "conv_filters": (64,), "hidden_size": 64, "learning_rate": 3e-3, "batch_size": 64}

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from harness import ATARI_Q, FLAT, ONE_OF_EACH, curves, same_weights, warned
+from harness import ATARI_Q, FLAT, ONE_OF_EACH, XQC, curves, same_weights, warned
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 STATEFUL = {name: dict(prioritized=True, noisy=True, n_step=3, double_q=True, buffer_size=200) for name in ATARI_Q}
@@ -30,6 +30,8 @@ STATEFUL["td3_mujoco"] = dict(n_step=3, buffer_size=200, normalize_observations=
 STATEFUL["sac_mujoco"] = STATEFUL["td3_mujoco"] | dict(alpha=0.2, autotune=True, dropout=0.1, layer_norm=True)
 STATEFUL["ppo_recurrent"] = STATEFUL["ppo_lunarlander"]
 STATEFUL["sac_her"] = dict(buffer_size=200, alpha=0.2, autotune=True)
+STATEFUL |= {name: STATEFUL["td3_mujoco"] | dict(batch_norm=True, weight_norm=True, categorical=True) for name in XQC}
+STATEFUL["sac_multitask"] |= dict(noise_memory=0.8, pessimistic=False)
 STATEFUL |= {name: STATEFUL[name] | dict(normalize_observations=True, normalize_rewards=True) for name in FLAT}
 LOST = "The resumed run differs from an unbroken one. Is all state that changes listed in `checkpointed`?"
 
@@ -76,7 +78,8 @@ def test_every_kind_of_stop(script):
 
 
 @pytest.mark.shipped
-@pytest.mark.scripts("sac_mujoco", *(pytest.param(name, marks=pytest.mark.shared) for name in ONE_OF_EACH))
+@pytest.mark.scripts(*(pytest.param(name, marks=pytest.mark.slow) for name in ("sac_mujoco", *XQC)), *ONE_OF_EACH)
+@pytest.mark.shared
 def test_compiled_update_resumes_exactly_and_serves_other_runs(script, tmp_path):
     def run(fault=None, **changes):
         environment = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")} | ({"TOY_FAULT": fault} if fault else {})
@@ -251,6 +254,8 @@ REAL = {
     "mbpo_reacher": dict(total_timesteps=240),
     "sac_mujoco": dict(total_timesteps=240),
     "td3_mujoco": dict(total_timesteps=240),
+    "xqc_mujoco": dict(total_timesteps=240),
+    "sac_multitask": dict(total_timesteps=400, env_id="reach-v3", horizon=40),
     "dqn_cartpole": dict(total_timesteps=240),
     "ddqn_metaworld": dict(total_timesteps=2400, num_envs=2, vary_positions=True, action_repeat=4, train_frequency=40),
 }

@@ -188,7 +188,8 @@ REAL = {name: ["--preset", "fast", "--learning-starts", "64", "--num-envs", "2"]
 REAL |= {name: ["--preset", "fast", "--num-envs", "2"] for name in ATARI_ROLLOUTS}
 REAL["ppo_lunarlander"] = ["--num-steps", "8"]
 REAL["ppo_recurrent"] = ["--num-steps", "32"]
-REAL |= {name: ["--learning-starts", "120"] for name in (*ACTOR_CRITIC, "dqn_cartpole", "sac_her")}
+REAL |= {name: ["--learning-starts", "120"] for name in (*ACTOR_CRITIC, "dqn_cartpole", "sac_her", "xqc_mujoco")}
+REAL["sac_multitask"] = ["--env-id", "reach-v3", "--learning-starts", "120"]
 REAL["mbpo_reacher"] = ["--learning-starts", "64"]
 REAL["ddqn_metaworld"] = ["--learning-starts", "64", "--gradient-steps", "1"]
 

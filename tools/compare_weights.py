@@ -40,6 +40,8 @@ CASES = {
     "ppo_lunarlander": "--total-timesteps 2048 --num-envs 4 --num-steps 128 --normalize-rewards --anneal-lr",
     "ppo_recurrent": "--total-timesteps 1024 --num-envs 4 --num-steps 128 --normalize-rewards --anneal-lr",
     "sac_her": "--total-timesteps 300 --learning-starts 200 --layer-norm",
+    "xqc_mujoco": "--total-timesteps 220 --learning-starts 200 --n-step 2",
+    "sac_multitask": "--env-id reach-v3,push-v3 --total-timesteps 400 --learning-starts 200 --normalize-rewards",
     "mbpo_reacher": "--total-timesteps 600 --learning-starts 200 --model-frequency 200 --model-epochs 2",
     "ddqn_metaworld": "--total-timesteps 1200 --learning-starts 600 --gradient-steps 5 --vary-positions --n-step 2",
 }

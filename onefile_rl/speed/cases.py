@@ -42,6 +42,8 @@ CASES = {  # A case's name starts with its script's.
     "sac_mujoco, 256x256": Case(TWINS, 1_200, 400, {"learning_starts": 300}),
     "td3_mujoco, 64x64": Case(TWINS, 4_500, 500, SMALL),
     "td3_mujoco, 256x256": Case(TWINS, 1_600, 400, {"learning_starts": 300}),
+    "xqc_mujoco": Case((), 420, 330, {"learning_starts": 300}),
+    "sac_multitask": Case((), 3_000, 1_000, {"learning_starts": 300}),
     "mbpo_reacher, as SAC": Case(TWINS, 3_500, 500, SAC),
     "ddqn_metaworld, as DQN": Case(TWINS, 2_000, 400, GREEDY | {"learning_starts": 300, "double_q": False}),
     "ddqn_atari, as DQN": Case(TWINS, 330, 110, ATARI | PLAIN_DQN),
