@@ -331,3 +331,14 @@ def test_published_runs_keep_their_identity_and_no_paths(tmp_path, monkeypatch):
     assert (after.source, after.start, after.hash, after.files) == ("ab" * 5, before.start, "e" * 10, {"a.xml": "f"})
     assert """--env-kwargs '{"maps": ["a.xml"]}'""" in after.result["command"]
     assert not any(bytes(tmp_path) in path.read_bytes() for path in [*out.iterdir(), out.with_name("model.pt")])
+
+
+def test_one_policys_success_at_each_task(tmp_path):
+    for seed, push in ((1, 0.2), (2, 0.6)):
+        path = make_run(tmp_path / "runs", "MT10", seed, steps=10) / "result.json"
+        rates = {"success_rate": (1 + push) / 2, "success_rate/reach": 1.0, "success_rate/push": push}
+        path.write_text(json.dumps(json.loads(path.read_text()) | rates))
+    assert report.main([str(tmp_path / "runs"), "--out", str(tmp_path / "out")]) == 0
+    rows = csv.DictReader((tmp_path / "out" / "success_by_task.csv").read_text("utf-8-sig").splitlines())
+    found = {row["Task"]: (float(row["Success"]), float(row["Worst seed"])) for row in rows}
+    assert found == {"reach": (1, 1), "push": pytest.approx((0.4, 0.2))}

@@ -115,6 +115,8 @@ def write_methods(methods: list[Method], paper: Paper, tags: list[str], reach: f
             parts += figure_parts(curves, styles, out)
             parts += [] if file in tables else map(markdown, notes(curves.methods))
         parts += [section("", each.caption, tables[file], out / file) for each in paper.tables if each.file == file]
+    if (by_task := scores.tasks_table(methods)).rows:
+        parts.append(section("## One policy's success at each task", "", by_task, out / "success_by_task"))
     if standard or paper.across_tasks:
         parts += across_tasks.sections(methods, styles, out)
     Table(learning_curves.CSV_COLUMNS, [row for each in figures for row in each.rows]).write_csv(out / "curves.csv")

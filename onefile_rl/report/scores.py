@@ -35,6 +35,18 @@ def results_table(methods: list[Method], envs: list[str] | None = None) -> Table
     return Table(RESULT_COLUMNS, rows, notes(methods))
 
 
+def tasks_table(methods: list[Method]) -> Table:
+    """Where one policy plays several tasks, its success at each."""
+    rows: list[list[Cell]] = []
+    for env, label, runs in groups(methods):
+        for key in (key for key in runs[0].result if key.startswith("success_rate/")):
+            rates = [run.result[key] for run in runs if key in run.result]
+            rows.append(
+                [env, label, key.partition("/")[2], len(rates), marked(float(np.mean(rates)), runs), min(rates)]
+            )
+    return Table(["Environment", "Method", "Task", "Seeds", "Success", "Worst seed"], rows)
+
+
 def reach_cells(runs: list[Run], goal: float | None, tag: str, smooth: int) -> list[Cell]:
     """The medians count a seed that never got there as the slowest, so there are none unless most seeds did."""
     if goal is None or not any(tag in run.curves for run in runs):
