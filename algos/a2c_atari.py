@@ -1363,7 +1363,7 @@ def open_run(args: Args, checkpointed: dict[str, Any], callback: Callback | None
     """Restore the run, only then make its folder, and turn signals into a request to pause."""
     (folder, origin), parts = find_run(args), dict[int, Any]()
     snapshot(checkpointed, "checkpointed", parts)  # What cannot be saved is refused now.
-    memory = sum(item.nbytes for _, item in parts.values() if isinstance(item, np.ndarray))
+    memory = sum(getattr(item, "nbytes", 0) for _, item in parts.values())
     room = psutil.virtual_memory().total  # Arrays take their memory as they fill, which would fail hours into a run.
     require(memory < room, f"--buffer-size needs {memory / 1e9:.1f} GB of memory, and there are {room / 1e9:.1f}")
     plan = {"folder": str(folder), "threads": args.threads, "replay_bytes": memory}

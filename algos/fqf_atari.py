@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "ale-py>=0.12.1", "filelock>=3.30", "gymnasium>=1.3", "moviepy>=2.2", "numpy>=1.26", "pillow", "psutil",
-#     "pydantic>=2.11", "tensorboard", "torch>=2.8", "tqdm", "tyro>=1.0",
+#     "ale-py>=0.12.1", "filelock>=3.30", "gymnasium>=1.3", "lz4", "moviepy>=2.2", "numpy>=1.26", "pillow",
+#     "psutil", "pydantic>=2.11", "tensorboard", "torch>=2.8", "tqdm", "tyro>=1.0",
 # ]
 # ///
 """FQF on Atari: learn the quantiles of the return, and which quantiles are worth learning.
@@ -60,6 +60,7 @@ from typing import Annotated, Any, Literal, NamedTuple, cast
 import ale_py
 import filelock
 import gymnasium as gym
+import lz4.block
 import numpy as np
 import psutil
 import pydantic
@@ -131,6 +132,8 @@ class Args:
     max_grad_norm: PositiveFloat | None = None  # clip the gradient to this norm
     batch_size: Rows = 32  # transitions in an update
     buffer_size: PositiveInt = 1_000_000  # frames in the replay
+    # compress the replay's frames with lz4, which loses nothing and takes a little time
+    compress_frames: bool = field(default=True, metadata={"before": False})
     learning_starts: NonNegativeInt = 50_000  # random steps before the first update
     train_frequency: PositiveInt = 4  # steps between updates
     target_network_frequency: PositiveInt = 10_000  # steps between copies to the target network
@@ -197,6 +200,7 @@ PRESETS = {
         adam_eps=1e-5,
         batch_size=64,
         buffer_size=200_000,
+        compress_frames=False,
         learning_starts=4_000,
         train_frequency=16,
         target_network_frequency=1_000,
@@ -524,6 +528,42 @@ class Batch(NamedTuple):
     slot: Tensor  # [B], on the CPU
 
 
+class PackedFrames:
+    """Stands for an array of frames, which lie compressed on pages. A page is freed once no slot is on it."""
+
+    PAGE = 2**22
+
+    def __init__(self, args: Args, size: int) -> None:
+        self.side, self.page, self.end = args.screen_size, 0, 0
+        self.pages = {0: np.zeros(self.PAGE, np.uint8)}
+        self.places = np.zeros((size, 3), np.int32)  # each slot's page, start and end
+        self[np.array([0])] = np.zeros((1, self.side, self.side), np.uint8)
+        self.places[1:] = self.places[0]
+        # The most that it will take. Atari's busiest games keep under 40% of their size; other pictures may keep all.
+        self.nbytes = int(size * self.side**2 * (0.4 if self.side >= 84 and emulator_options(args) else 1))
+
+    def __setitem__(self, slots: np.ndarray, frames: np.ndarray) -> None:
+        for slot, frame in zip(slots, frames, strict=True):
+            packed = np.frombuffer(lz4.block.compress(frame.tobytes()), np.uint8)
+            if self.end + len(packed) > self.PAGE:
+                self.page, self.end, oldest = self.page + 1, 0, self.places[:, 0].min()
+                self.pages = {number: page for number, page in self.pages.items() if number >= oldest}
+                self.pages[self.page] = np.zeros(self.PAGE, np.uint8)
+            start, self.end = self.end, self.end + len(packed)
+            self.pages[self.page][start : self.end], self.places[slot] = packed, (self.page, start, self.end)
+
+    def __getitem__(self, slots: np.ndarray) -> np.ndarray:
+        packed = (self.pages[page][start:end] for page, start, end in self.places[slots.ravel()].tolist())
+        frames = np.frombuffer(bytearray().join(map(lz4.block.decompress, packed)), np.uint8)
+        return frames.reshape(*slots.shape, self.side, self.side)
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
 class Replay:
     """A ring of single frames for each environment. Stacks and n-step windows are built when sampled.
 
@@ -537,7 +577,8 @@ class Replay:
         self.args, self.length = args, args.buffer_size // args.num_envs
         require(self.length > args.frame_stack + args.n_step + 2, "--buffer-size is too small for a stack and a window")
         size = self.length * args.num_envs
-        self.frames = np.zeros((size, args.screen_size, args.screen_size), np.uint8)
+        shape = (size, args.screen_size, args.screen_size)
+        self.frames = PackedFrames(args, size) if args.compress_frames else np.zeros(shape, np.uint8)
         self.ages = np.zeros(size, np.int16)  # how many earlier frames belong to the stack
         self.actions = np.full(size, -1, np.int32)
         self.rewards = np.zeros(size, np.float32)
@@ -1580,7 +1621,7 @@ def open_run(args: Args, checkpointed: dict[str, Any], callback: Callback | None
     """Restore the run, only then make its folder, and turn signals into a request to pause."""
     (folder, origin), parts = find_run(args), dict[int, Any]()
     snapshot(checkpointed, "checkpointed", parts)  # What cannot be saved is refused now.
-    memory = sum(item.nbytes for _, item in parts.values() if isinstance(item, np.ndarray))
+    memory = sum(getattr(item, "nbytes", 0) for _, item in parts.values())
     room = psutil.virtual_memory().total  # Arrays take their memory as they fill, which would fail hours into a run.
     require(memory < room, f"--buffer-size needs {memory / 1e9:.1f} GB of memory, and there are {room / 1e9:.1f}")
     plan = {"folder": str(folder), "threads": args.threads, "replay_bytes": memory}

@@ -215,10 +215,21 @@ def test_games_score_as_they_do_alone(script):
 
 FULL_REPLAY = """
 import resource, runpy, sys
+import numpy as np
 script = runpy.run_path(sys.argv[1])
-if sys.argv[2] == "fill":  # as a million steps would have
-    build = script["Replay"].__init__
-    script["Replay"].__init__ = lambda self, args: build(self, args) or self.frames.fill(87)
+build = script["Replay"].__init__
+
+def build_and_fill(replay, args):  # as a million steps of random play would have
+    build(replay, args)
+    envs, frames = script["make_envs"](args), []
+    for action in np.random.default_rng(0).integers(4, size=(2000, 1)):
+        envs.send(action)
+        frames.append(envs.receive().observation[0, -1])
+    for slots in np.arange(args.buffer_size).reshape(-1, len(frames)):
+        replay.frames[slots] = np.array(frames)
+
+if sys.argv[2] == "fill":
+    script["Replay"].__init__ = build_and_fill
 code = script["main"](sys.argv[3:])
 print(code, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
@@ -226,14 +237,16 @@ print(code, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 @pytest.mark.slow
 @pytest.mark.scripts("fqf_atari")
-def test_full_replay_is_never_held_twice(script):
-    assert script.module.Replay(script.module.Args()).frames.nbytes < 7.5e9
-    flags = ["--log-dir", script.log_dir, "--learning-starts", "8", "--max-minutes", "0.1"]
+@pytest.mark.parametrize(("game", "most"), [("Pong", 1e9), ("Breakout", 1e9), ("UpNDown", 2.9e9)])
+def test_full_replay_is_small_and_saved_without_a_copy(script, game, most):
+    flags = ["--log-dir", script.log_dir, "--max-minutes", "0.01", "--env-id", f"{game}NoFrameskip-v4"]
     for mode in ("fill", "resume"):
         run = subprocess.run([sys.executable, "-c", FULL_REPLAY, script.path, mode, *flags], capture_output=True)
         code, peak = map(int, run.stdout.split())
-        print(f"{mode}: peak {peak / 1e9:.2f} GB")
-        assert code == 75 and 7e9 < peak < 9e9 and (script.folder() / "checkpoint.pt").stat().st_size > 7e9
+        stored = (script.folder() / "checkpoint.pt").stat().st_size
+        print(f"{game}, {mode}: peak {peak / 1e9:.2f} GB, checkpoint {stored / 1e9:.2f} GB")
+        mapped = stored * (mode == "resume")  # The peak counts the file's pages, which the system can drop.
+        assert code == 75 and 2e8 < stored < most and peak < stored + mapped + 1e9
     (script.folder() / "checkpoint.pt").unlink()
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from harness import ATARI_Q, STEP_REPLAY
+from harness import ATARI_Q, STEP_REPLAY, same_weights
 
 
 def play(script, args, rng, steps, lengths):
@@ -161,3 +161,27 @@ def test_running_moments(script):
         moments.update(part)
     assert torch.allclose(moments.mean, rows.mean(dim=0)), "The running mean is not that of all rows seen."
     assert torch.allclose(moments.variance, rows.var(dim=0, correction=0), rtol=1e-3), "The running variance is wrong."
+
+
+@pytest.mark.scripts(*ATARI_Q)
+@pytest.mark.shared
+def test_packed_frames_are_an_array_that_frees_its_old_pages(script, monkeypatch):
+    monkeypatch.setattr(script.module.PackedFrames, "PAGE", 500)
+    rng, packed = np.random.default_rng(0), script.module.PackedFrames(script.args(), 30)
+    plain = np.zeros((30, 8, 8), np.uint8)
+    for step in range(200):
+        slots, busy = np.array([step % 15, 15 + step % 15]), rng.random((2, 8, 8)) < rng.random()
+        packed[slots] = plain[slots] = rng.integers(256, size=(2, 8, 8), dtype=np.uint8) * busy
+        wanted = rng.integers(30, size=(5, 4))
+        assert np.array_equal(packed[wanted], plain[wanted])
+    assert packed.page > 30 and len(packed.pages) <= 7
+
+
+@pytest.mark.scripts(*ATARI_Q)
+@pytest.mark.shared
+def test_compressing_frames_changes_no_weight(script, monkeypatch):
+    monkeypatch.setattr(script.module.PackedFrames, "PAGE", 500)
+    options = {"total_timesteps": 600, "buffer_size": 200, "frame_stack": 2}
+    script.pause(400, monkeypatch, **options, compress_frames=True)
+    packed, plain = script.train(**options, compress_frames=True), script.train(**options, compress_frames=False)
+    assert same_weights(packed.folder, plain.folder)
