@@ -342,3 +342,15 @@ def test_one_policys_success_at_each_task(tmp_path):
     rows = csv.DictReader((tmp_path / "out" / "success_by_task.csv").read_text("utf-8-sig").splitlines())
     found = {row["Task"]: (float(row["Success"]), float(row["Worst seed"])) for row in rows}
     assert found == {"reach": (1, 1), "push": pytest.approx((0.4, 0.2))}
+
+
+def test_atari_5_needs_all_five_games_under_one_protocol(tmp_path):
+    """Only BattleZone is above random, at 99%. So the estimate is 100 ** 0.382 - 1, in percent."""
+    scores = {"BattleZone": 2360 + 0.99 * 34827.5, "DoubleDunk": -24, "NameThisGame": 0, "Phoenix": 0, "Qbert": 0}
+    for game, score in scores.items():
+        make_run(tmp_path / "runs", f"ALE/{game}-v5", score=score, steps=10)
+        if game != "Qbert":
+            make_run(tmp_path / "runs", f"{game}NoFrameskip-v4", score=1e4, steps=10)
+    assert report.main([str(tmp_path / "runs"), "--out", str(tmp_path / "out")]) == 0
+    (row,) = csv.DictReader((tmp_path / "out" / "atari_5.csv").read_text("utf-8-sig").splitlines())
+    assert (row["Games"], float(row["Estimated median"])) == ("ALE/*-v5", pytest.approx(0.04808, abs=1e-5))

@@ -19,6 +19,7 @@ MAX_PAIRED = 6  # with more methods than this, each is compared with the best al
 
 def sections(methods: list[Method], styles: dict[str, Style], out: Path) -> Iterator[str]:
     yield from compare(methods, styles, "atari", "Human-normalised score", out)
+    yield from atari_5(methods, out)
     yield from compare(methods, styles, "success", "Success rate", out)
     if any(task_scores(method, "atari") for method in methods):
         yield "Random and human Atari scores are those that DeepMind's dqn_zoo lists."
@@ -35,6 +36,22 @@ def task_scores(method: Method, kind: str) -> dict[str, np.ndarray]:
         if None not in values:
             scores[env] = np.array(values, float)
     return scores
+
+
+def atari_5(methods: list[Method], out: Path) -> Iterator[str]:
+    """A row for each method that ran the five games under one form of id, such as ALE/*-v5."""
+    rows: list[list[Cell]] = []
+    for method in methods:
+        scores = task_scores(method, "atari")
+        for form in (env.replace("Phoenix", "*") for env in scores if "Phoenix" in env):
+            envs = [form.replace("*", game) for game in aggregate.ATARI_5]
+            if set(envs) <= set(scores):
+                runs = [run for env in envs for run in method.runs[env]]
+                estimate = aggregate.atari_5([scores[env].mean() for env in envs])
+                rows.append([method.label, form, len(runs), marked(estimate, runs)])
+    if rows:
+        note = "The median human-normalised score of all 57 games, estimated from five (Aitchison et al. 2022)."
+        yield section("## Atari-5", note, Table(["Method", "Games", "Runs", "Estimated median"], rows), out / "atari_5")
 
 
 def cells(estimate_and_interval: np.ndarray) -> list[float | None]:

@@ -18,6 +18,14 @@ BOOTSTRAP_SEEDS = 10  # With fewer, the bootstrap interval of one mean covers fa
 # Random and human scores, as DeepMind's dqn_zoo lists them.
 with (BENCHMARK / "atari_scores.csv").open(encoding="utf-8-sig") as file:
     ATARI = {row["game"].replace("_", ""): (float(row["random"]), float(row["human"])) for row in csv.DictReader(file)}
+# The games and weights of Aitchison et al. 2022, "Atari-5".
+ATARI_5 = {"BattleZone": 0.3820, "DoubleDunk": 0.0679, "NameThisGame": 0.3108, "Phoenix": 0.1241, "Qbert": 0.0805}
+
+
+def atari_5(scores: Sequence[float]) -> float:
+    """The median human-normalised score of all 57 games, as estimated from those of the five."""
+    logarithms = np.log10(1 + 100 * np.maximum(scores, 0))
+    return float(10 ** np.dot(list(ATARI_5.values()), logarithms) - 1) / 100
 
 
 def human_normalised(env_id: str, score: float) -> float | None:
