@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import subprocess
 
 import pytest
 from harness import ROOT, logged, same_weights
@@ -24,28 +25,27 @@ def command(text):
     return shlex.split(re.search(r"(?m)^    python \S+ (.*)", text)[1])
 
 
-def changed(script, title):
-    """`edited` takes no change to the runtime."""
-    places = [hunk.splitlines(keepends=True) for hunk in block(section("copying.md", title), "diff").split("@@\n")]
-    sides = [["".join(line[1:] for line in lines if line[0] in f" {sign}") for sign in "-+"] for lines in places]
-    return script.edited(*sides)
+def changed(script, patch):
+    copy = script.edited(name="my_ppo.py")
+    subprocess.run(["git", "apply", ROOT / "docs" / "patches" / f"{patch}.patch"], cwd=copy.path.parent, check=True)
+    return copy
 
 
 def test_scheduled_coefficient(script, capsys):
-    run = changed(script, "A scheduled coefficient").train(total_timesteps=512, ent_coef=0.4, compile=True)
+    run = changed(script, "schedule").train(total_timesteps=512, ent_coef=0.4, compile=True)
     assert logged(run.folder, "charts/ent_coef") == pytest.approx([0.4, 0.3, 0.2, 0.1])
     assert not re.search("ends compiling|uncompiled", capsys.readouterr().err)
     assert not same_weights(run.folder, script.train(total_timesteps=512, ent_coef=0.4).folder)
 
 
 def test_reward_wrapper(script):
-    run = changed(script, "A reward wrapper").train("Constant", {"reward": 7.0})
+    run = changed(script, "reward-wrapper").train("Constant", {"reward": 7.0})
     assert run.value() == pytest.approx(10, abs=0.5)
     assert set(logged(run.folder, "charts/episodic_return")) == set(run.result["returns"]) == {35}
 
 
 def test_ablation(script):
-    run = changed(script, "An ablation").train(total_timesteps=384, kl_goal=1e-9)
+    run = changed(script, "kl-penalty").train(total_timesteps=384, kl_goal=1e-9)
     assert logged(run.folder, "charts/kl_weight") == [2, 4, 8]
 
 
