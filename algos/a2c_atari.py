@@ -867,9 +867,7 @@ class Envs:
         self.actions = finite(actions, "an action")
 
     def receive(self) -> Step:
-        actions, here = self.actions.tolist(), getattr(self.envs, "envs", ())  # `call` would cost PPO 3%
-        answers = [env.advance(actions) for env in here] or self.envs.call("advance", actions)
-        *outcome, next_infos, latest = zip(*answers, strict=True)
+        *outcome, next_infos, latest = zip(*self.envs.call("advance", self.actions.tolist()), strict=True)
         reward, terminated, truncated, following = map(np.array, outcome)
         reward, following = finite(reward, "a reward"), finite(following, "an observation")
         step = Step(self.observations, self.infos, self.actions, reward, terminated, truncated, following, next_infos)

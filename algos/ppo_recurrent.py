@@ -222,7 +222,7 @@ class Agent(nn.Module):
 
     def masks(self, infos: Sequence[dict[str, Any]]) -> Tensor:
         """Which choices are allowed [B, choices of all dimensions]. Without --action-masks, the rows are empty."""
-        return to_tensor(action_masks(infos), self) if self.args.action_masks else self.absent.new_empty(len(infos), 0)
+        return to_tensor(action_masks(infos) if self.args.action_masks else np.ones((len(infos), 0), bool), self)
 
     def outputs(self, inputs: Tensor, masks: Tensor) -> Tensor:
         """The means of a Box action, the logits of one choice, or those of several [B, dimensions, most choices]."""
@@ -852,9 +852,7 @@ class Envs:
         self.actions = finite(actions, "an action")
 
     def receive(self) -> Step:
-        actions, here = self.actions.tolist(), getattr(self.envs, "envs", ())  # `call` would cost PPO 3%
-        answers = [env.advance(actions) for env in here] or self.envs.call("advance", actions)
-        *outcome, next_infos, latest = zip(*answers, strict=True)
+        *outcome, next_infos, latest = zip(*self.envs.call("advance", self.actions.tolist()), strict=True)
         reward, terminated, truncated, following = map(np.array, outcome)
         reward, following = finite(reward, "a reward"), finite(following, "an observation")
         step = Step(self.observations, self.infos, self.actions, reward, terminated, truncated, following, next_infos)
