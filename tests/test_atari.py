@@ -75,7 +75,7 @@ def test_steps_and_lives_of_real_games(script):
 
 
 @pytest.mark.cpu
-@pytest.mark.shared("ppo_atari")
+@pytest.mark.shared
 def test_exact_resume_across_reseeding(script, monkeypatch):
     monkeypatch.setattr(script.module.Emulators, "RESEED_AFTER", 70)
     options = SCREEN | {"env_id": "ALE/Breakout-v5", "num_envs": 3, "total_timesteps": 1500}

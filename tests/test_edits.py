@@ -101,6 +101,7 @@ def test_global_generators_are_seeded_saved_and_left_alone(script, monkeypatch):
 
 
 @pytest.mark.scripts("ppo_lunarlander", "mbpo_reacher", "ddqn_metaworld", "a2c_atari")
+@pytest.mark.shared("ddqn_metaworld")
 def test_the_score_is_the_environments_own(script):
     doubled = "    env = gym.wrappers.TransformReward(env, lambda reward: 2 * reward)\n"
     run = script.edited((WRAPPERS, doubled)).train("Constant", {"length": 1, "ends": True})

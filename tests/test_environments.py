@@ -90,7 +90,7 @@ def some_picture(rng):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.scripts(*FLAT, "ddqn_atari", "a2c_atari")
-@pytest.mark.shared("mbpo_reacher", "sac_mujoco", "ddqn_metaworld", "dqn_cartpole", "ddqn_atari")
+@pytest.mark.shared("sac_mujoco", "ddqn_metaworld", "dqn_cartpole")
 def test_every_action_is_inside_its_space(script):
     for seed in range(8 if script.pixels else 24):
         rng = np.random.default_rng(seed)
@@ -171,6 +171,7 @@ def test_a_bug_in_the_environment_keeps_its_traceback(script, method):
 
 
 @pytest.mark.scripts(*ONE_OF_EACH)
+@pytest.mark.shared
 def test_global_generators_give_one_result_and_an_exact_resume_or_a_warning(script, monkeypatch, capsys):
     def reseeding(self, *, seed=None, options=None):
         np.random.seed(seed)

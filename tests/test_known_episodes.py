@@ -19,7 +19,7 @@ def test_time_limit_is_not_a_termination(script):
 
 
 @pytest.mark.scripts(*(name for name in ALL if name != "ppo_recurrent"))  # That has a test with its memory.
-@one_frame_replay
+@pytest.mark.shared("pqn_atari", "dqn_cartpole", "sac_mujoco", "mbpo_reacher", "sac_her")
 def test_time_limit_bootstraps_from_the_true_last_observation(script):
     value = script.train("Loop").value(1)
     assert value == pytest.approx(10, abs=0.5), (
@@ -27,6 +27,7 @@ def test_time_limit_bootstraps_from_the_true_last_observation(script):
     )
 
 
+@pytest.mark.shared("ppo_atari", "dqn_cartpole", "mbpo_reacher")
 def test_reset_is_not_a_step(script):
     toys.LOG.clear()
     run = script.train(
@@ -49,7 +50,7 @@ def test_advantages_stop_at_a_cut(script):
 
 
 @pytest.mark.scripts(*ATARI_Q, *STEP_REPLAY)
-@one_frame_replay
+@pytest.mark.shared("sac_mujoco", "ddqn_metaworld")
 def test_short_n_step_window(script):
     value = script.train("Constant", {"length": 2}, n_step=3).value()
     assert value == pytest.approx(10, abs=0.5), (
@@ -100,6 +101,7 @@ def test_evaluation_is_capped(script):
     assert result["returns"] == [30] * 4, "An endless episode must be cut at --eval-max-steps, and still be counted."
 
 
+@pytest.mark.shared("a2c_atari", "sac_multitask")
 def test_seeds_do_not_overlap(script):
     seen = []
     for seed in (1, 2):
@@ -137,7 +139,7 @@ def test_pixel_normaliser_travels_with_the_model(script):
 
 
 @pytest.mark.scripts("ppo_lunarlander", *BOX)
-@pytest.mark.shared(*set(BOX) - {"sac_multitask", "sac_her"})
+@pytest.mark.shared("sac_mujoco", "mbpo_reacher", "ddqn_metaworld")
 def test_action_bounds(script):
     wide = {"hidden_sizes": (64, 64), "gradient_steps": 4, "policy_frequency": 8}  # A narrow critic may stay linear.
     changes = {"ddqn_metaworld": {"bins": 5}, "td3_mujoco": wide | {"learning_rate": 3e-3}}

@@ -92,6 +92,7 @@ def test_exploration(script):
     )
 
 
+@pytest.mark.shared("rainbow_atari")
 def test_priority_weights_undo_the_bias(script):
     changes = {"num_quantiles": 16} if script.name in QUANTILE else {}
     changes |= {"v_min": 0.0, "v_max": 1.0} if script.name == "rainbow_atari" else {}
@@ -101,7 +102,7 @@ def test_priority_weights_undo_the_bias(script):
     )
 
 
-@pytest.mark.shared("rainbow_atari", "ddqn_atari")
+@pytest.mark.shared
 def test_priorities_bias_without_weights(script, monkeypatch):
     sample = script.module.Replay.sample
     monkeypatch.setattr(script.module.Replay, "sample", lambda self, size, _, *rest: sample(self, size, 0.0, *rest))
@@ -211,6 +212,7 @@ def test_fractions_settle_where_the_distance_is_least(script, monkeypatch):
 
 
 @pytest.mark.scripts("fqf_atari")
+@pytest.mark.slow
 def test_learned_fractions_beat_even_ones_on_a_skewed_return_with_two_peaks(script):
     def distance(fraction_lr):
         run = script.train("TwoPeaks", fraction_lr=fraction_lr, kappa=0.01, num_cosines=32, batch_size=128)
@@ -284,6 +286,7 @@ def test_distortions_of_one_half(script, risk, expected):
 
 
 @pytest.mark.shared
+@pytest.mark.slow
 def test_all_switches_together_learn_from_pixels(script):
     switches = {"double_q": True, "dueling": True, "noisy": True, "prioritized": True, "n_step": 3}
     network = {"frame_stack": 2, "conv_filters": (64,), "hidden_size": 64, "learning_rate": 3e-3, "batch_size": 64}

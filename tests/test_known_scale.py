@@ -38,7 +38,8 @@ def test_multiplying_the_rewards_changes_no_action(script):
     assert not np.array_equal(actions_of(script, -1)[0], usual), "The run is too short for rewards to decide anything."
 
 
-@pytest.mark.parametrize("reward", [pytest.param(-1e-4, marks=pytest.mark.shared), 300.0])
+@pytest.mark.parametrize("reward", [pytest.param(-1e-4, marks=pytest.mark.slow), 300.0])
+@pytest.mark.shared("dqn_cartpole", "sac_mujoco", "xqc_mujoco", "mbpo_reacher")
 def test_values_are_in_the_environments_units(script, reward):
     """The observations here are constant."""
     assert script.train("Constant", {"reward": reward}, **BOTH).value() == pytest.approx(10 * reward, rel=0.06)
@@ -49,7 +50,8 @@ def test_values_undo_the_reward_scale(script):
     assert script.train("Constant", {"reward": 50.0}, reward_scale=0.02).value() == pytest.approx(500, rel=0.06)
 
 
-@pytest.mark.parametrize(("offset", "gap"), [(1e8, 1.0), pytest.param(0.0, 1e-7, marks=pytest.mark.shared)])
+@pytest.mark.parametrize(("offset", "gap"), [(1e8, 1.0), pytest.param(0.0, 1e-7, marks=pytest.mark.slow)])
+@pytest.mark.shared("dqn_cartpole", "sac_mujoco")
 def test_a_small_difference_is_seen_and_the_statistics_travel_with_the_model(script, offset, gap):
     run = script.train("FarBit", {"offset": offset, "gap": gap}, **BOTH)
     assert run.score(eval_episodes=20)["return_mean"] == 1, "By chance: is the normaliser saved, used, and exact?"

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from harness import ATARI_Q, FLAT, ONE_OF_EACH, XQC, curves, same_weights, warned
+from harness import ATARI_Q, FLAT, XQC, curves, same_weights, warned
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 STATEFUL = {name: dict(prioritized=True, noisy=True, n_step=3, double_q=True, buffer_size=200) for name in ATARI_Q}
@@ -33,6 +33,7 @@ STATEFUL["sac_her"] = dict(buffer_size=200, alpha=0.2, autotune=True)
 STATEFUL |= {name: STATEFUL["td3_mujoco"] | dict(batch_norm=True, weight_norm=True, categorical=True) for name in XQC}
 STATEFUL["sac_multitask"] |= dict(noise_memory=0.8, pessimistic=False)
 STATEFUL |= {name: STATEFUL[name] | dict(normalize_observations=True, normalize_rewards=True) for name in FLAT}
+SLOW_TO_COMPILE = ("fqf_atari", "mbpo_reacher", "ddqn_metaworld", "sac_mujoco", *XQC)
 LOST = "The resumed run differs from an unbroken one. Is all state that changes listed in `checkpointed`?"
 
 
@@ -78,8 +79,7 @@ def test_every_kind_of_stop(script):
 
 
 @pytest.mark.shipped
-@pytest.mark.scripts(*(pytest.param(name, marks=pytest.mark.slow) for name in ("sac_mujoco", *XQC)), *ONE_OF_EACH)
-@pytest.mark.shared
+@pytest.mark.scripts(*(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_TO_COMPILE), "ppo_lunarlander")
 def test_compiled_update_resumes_exactly_and_serves_other_runs(script, tmp_path):
     def run(fault=None, **changes):
         environment = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")} | ({"TOY_FAULT": fault} if fault else {})
@@ -146,6 +146,7 @@ def test_kills_at_random_moments(script):
 
 
 @pytest.mark.scripts("mbpo_reacher", "ppo_lunarlander")
+@pytest.mark.shared
 def test_environments_in_processes(script):
     def group(leader):
         alive = [p for p in psutil.process_iter(["status"]) if p.info["status"] != psutil.STATUS_ZOMBIE]
@@ -262,6 +263,7 @@ REAL = {
 
 
 @pytest.mark.scripts(*FLAT)
+@pytest.mark.shared("ddqn_metaworld", "sac_mujoco", "sac_her")
 def test_real_environment_in_mid_episode(script, monkeypatch):
     options = settings(script, eval_every=0, eval_episodes=1, eval_max_steps=20) | REAL[script.name]
     unbroken = script.train(None, **options, log_dir=str(script.log_dir.with_name("unbroken")))

@@ -194,7 +194,7 @@ REAL["mbpo_reacher"] = ["--learning-starts", "64"]
 REAL["ddqn_metaworld"] = ["--learning-starts", "64", "--gradient-steps", "1"]
 
 
-@pytest.mark.shared("ddqn_metaworld")
+@pytest.mark.shared
 def test_lone_copy_trains_evaluates_and_films(script, tmp_path):
     from moviepy import VideoFileClip
 
