@@ -1,4 +1,4 @@
-"""Make docs/mt10.gif: the shipped multi-task policy on each of its ten tasks."""
+"""Make docs/mt10.mp4: the shipped multi-task policy on each of its ten tasks."""
 
 import shutil
 import subprocess
@@ -16,4 +16,4 @@ with tempfile.TemporaryDirectory() as folder:
     command += ["--capture-video", "10", "--eval-max-steps", "120", "--env-kwargs", '{"width": 160, "height": 160}']
     subprocess.run(command, check=True)
     clips = [VideoFileClip(path) for path in sorted(Path(folder).glob("videos/*.mp4"))]
-    clips_array([clips[:5], clips[5:]]).with_speed_scaled(0.5).write_gif(ROOT / "docs" / "mt10.gif", fps=10)
+    clips_array([clips[:5], clips[5:]]).with_speed_scaled(0.5).write_videofile(ROOT / "docs" / "mt10.mp4", logger=None)
