@@ -93,6 +93,8 @@ class Args:
     screen_size: Annotated[int, pydantic.Field(ge=1, le=1024)] = 84  # height and width that frames are resized to
     clip_rewards: bool = True  # learn from rewards clamped to [-1, 1]; scores stay unclipped
     terminal_on_life_loss: bool = True  # a lost life ends the return; scores stay whole games
+    # without sticky actions, press FIRE after a lost life, as CleanRL does: it serves the ball in Breakout
+    fire_on_life_loss: bool = field(default=True, metadata={"before": False})
 
     # The network
     conv_filters: tuple[Size, ...] = (32, 64, 64)  # channels of each convolution
@@ -452,6 +454,12 @@ def emulator_options(args: Args) -> dict[str, Any] | None:
     return options | ours | {"frameskip": options["frameskip"] * args.action_repeat} if fits else None
 
 
+def serves(args: Args, options: dict[str, Any], emulator: ale_py.AtariVectorEnv) -> bool:
+    """Whether FIRE, which is action 1, replaces the action after a lost life. The sticky protocol has no such help."""
+    wanted = args.fire_on_life_loss and options.get("use_fire_reset", True) and not options["repeat_action_probability"]
+    return bool(wanted and emulator.ale.get_action_set()[1] == ale_py.Action.FIRE)
+
+
 def evaluation_frames(options: dict[str, Any]) -> int:
     """The usual limit of 30 minutes is lifted, so that --eval-max-steps cuts a game, and counts it as cut."""
     limit = options.get("max_num_frames_per_episode") or 108_000
@@ -462,7 +470,8 @@ def make_env(args: Args, evaluation: bool = False, film: bool = False) -> gym.En
     options = emulator_options(args)
     if options and evaluation:
         options["max_num_frames_per_episode"] = evaluation_frames(options)
-    env = Scored(Game(options, evaluation, film)) if options else as_frames(args, base_env(args, film), evaluation)
+    game = options and Game(args, options, evaluation, film)
+    env = Scored(game) if game else as_frames(args, base_env(args, film), evaluation)
     # Add wrappers here.
     if not evaluation:
         return env
@@ -536,7 +545,7 @@ def make_envs(args: Args) -> "Emulators | Envs":
 class Game(gym.Env):
     """One native emulator, for evaluation and for wrappers."""
 
-    def __init__(self, options: dict[str, Any], evaluation: bool, film: bool) -> None:
+    def __init__(self, args: Args, options: dict[str, Any], evaluation: bool, film: bool) -> None:
         self.starts = (options.get("noop_max", 30) - 1) * evaluation
         with refusing(f"cannot make {options['game']}", Exception):
             self.emulators = [ale_py.AtariVectorEnv(num_envs=1, **options)]
@@ -546,6 +555,7 @@ class Game(gym.Env):
             self.metadata = {"render_fps": 15}
         self.observation_space = self.emulators[0].single_observation_space
         self.action_space = self.emulators[0].single_action_space
+        self.serves = serves(args, options, self.emulators[0])
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.outputs: list[Any] = [emulator.reset(seed=seed) for emulator in self.emulators]
@@ -555,13 +565,16 @@ class Game(gym.Env):
                 break
             self.outputs = [emulator.reset() for emulator in self.emulators]
         observations, info = self.outputs[0]
-        return observations[0], {"lives": int(info["lives"][0])}
+        self.lives, self.lost_life = int(info["lives"][0]), False
+        return observations[0], {"lives": self.lives}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         require(self.action_space.contains(action), f"no action {action}")  # ale-py would hang
+        action = 1 if self.serves and self.lost_life else action
         self.outputs = [emulator.step(np.array([action], np.int64)) for emulator in self.emulators]
         (observation,), (reward,), (terminated,), (truncated,), info = self.outputs[0]
-        return observation, float(reward), bool(terminated), bool(truncated), {"lives": int(info["lives"][0])}
+        self.lives, self.lost_life = int(info["lives"][0]), info["lives"][0] < self.lives
+        return observation, float(reward), bool(terminated), bool(truncated), {"lives": self.lives}
 
     def render(self) -> Any:
         stacks, *_ = self.outputs[-1]
@@ -584,11 +597,14 @@ class Emulators:
         self.histories: list[list[int]] = [[] for _ in self.seeds]
         self.starts = np.ones(args.num_envs, bool)
         self.observe(*self.ale.reset(seed=np.array(self.seeds)))
+        self.serves, self.earlier_lives = serves(args, options, self.ale), self.lives
 
     def send(self, actions: np.ndarray) -> None:
         require(0 <= actions.min() <= actions.max() < self.ale.single_action_space.n, "no such action")  # it would hang
-        self.actions = actions.astype(np.int64)
-        self.ale.send(self.actions)
+        lost_life = (self.lives < self.earlier_lives) & ~self.starts
+        self.actions, self.earlier_lives = actions.astype(np.int64), self.lives
+        self.played = np.where(self.serves & lost_life, 1, self.actions)
+        self.ale.send(self.played)
 
     def receive(self) -> "Step":
         observations, infos = self.observations, self.infos
@@ -599,7 +615,7 @@ class Emulators:
         if ended.any():  # Only the ended rows of final_obs are initialised.
             following = np.where(ended[:, None, None, None], info["final_obs"], following)
         for index, history in enumerate(self.histories):
-            history.append(int(self.actions[index]))
+            history.append(int(self.played[index]))
             if ended[index]:  # Its `lives` are already those of the next game.
                 next_infos[index] = {"lives": 0 if terminated[index] else infos[index]["lives"], "episode_start": False}
                 if len(history) >= self.RESEED_AFTER:
@@ -609,7 +625,8 @@ class Emulators:
         return Step(observations, infos, self.actions, rewards, terminated, truncated, following, next_infos)
 
     def observe(self, observations: np.ndarray, info: dict[str, np.ndarray]) -> None:
-        pairs = zip(info["lives"].tolist(), self.starts.tolist(), strict=True)
+        self.lives = info["lives"].copy()
+        pairs = zip(self.lives.tolist(), self.starts.tolist(), strict=True)
         self.observations, self.infos = observations, [{"lives": lives, "episode_start": new} for lives, new in pairs]
 
     def reseed(self, index: int) -> None:
@@ -629,7 +646,7 @@ class Emulators:
             if left:
                 actions = [history[-left] if len(history) >= left else 0 for history in self.histories]
                 observations, _, terminated, truncated, info = self.ale.step(np.array(actions, np.int64))
-                self.starts = terminated | truncated
+                self.starts, self.earlier_lives = terminated | truncated, self.lives
                 self.observe(observations, info)
         check_replayed(self.observations, state["observations"])
 

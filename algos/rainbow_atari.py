@@ -96,6 +96,8 @@ class Args:
     screen_size: Annotated[int, pydantic.Field(ge=1, le=1024)] = 84  # height and width that frames are resized to
     clip_rewards: bool = True  # learn from rewards clamped to [-1, 1]; scores stay unclipped
     terminal_on_life_loss: bool = True  # a lost life ends the return; scores stay whole games
+    # without sticky actions, press FIRE after a lost life, as CleanRL does: it serves the ball in Breakout
+    fire_on_life_loss: bool = field(default=True, metadata={"before": False})
 
     # The network
     conv_filters: tuple[Size, ...] = (32, 64, 64)  # channels of each convolution
@@ -127,7 +129,9 @@ class Args:
     # compress the replay's frames with lz4, which loses nothing and takes a little time
     compress_frames: bool = field(default=True, metadata={"before": False})
     learning_starts: NonNegativeInt = 20_000  # random steps before the first update
-    train_frequency: PositiveInt = 4  # steps between updates
+    train_frequency: PositiveInt = 4  # steps between rounds of updates
+    gradient_steps: PositiveInt = 1  # updates in each round of --train-frequency
+    max_shift: NonNegativeInt = 0  # learn from frames moved at random by up to this many pixels; DrQ has 4
     target_network_frequency: PositiveInt = 8_000  # steps between copies to the target network
     prioritized: bool = True  # replay transitions with large errors more often
     # with --prioritized, a priority's error: the cross-entropy, or the difference between the means
@@ -149,7 +153,7 @@ class Args:
     stop_at_return: float | None = None  # finish once a periodic evaluation reaches this mean return
 
     # The run
-    preset: Literal["reference", "fast"] = "reference"  # the set of defaults (in Python, use PRESETS)
+    preset: Literal["reference", "fast", "100k"] = "reference"  # the set of defaults (in Python, use PRESETS)
     config: str | None = None  # take the defaults from this JSON file
     evaluate: str | None = None  # score this saved model, with its settings as the defaults
     resume: str | None = None  # go on from this run folder's latest state, with its settings as the defaults
@@ -209,12 +213,33 @@ PRESETS = {
         v_max=4.0,
         priority_error="means",
     ),
+    "100k": Args(  # data-efficient Rainbow (van Hasselt et al. 2019, arXiv 1906.05243), as in Kaixhin/Rainbow
+        preset="100k",
+        total_timesteps=100_000,
+        fire_on_life_loss=False,
+        conv_filters=(32, 64),
+        conv_kernels=(5, 5),
+        conv_strides=(5, 5),
+        hidden_size=256,
+        noisy_sigma=0.1,
+        n_step=20,
+        learning_rate=1e-4,
+        max_grad_norm=10.0,
+        buffer_size=100_000,
+        learning_starts=1_600,
+        train_frequency=1,
+        target_network_frequency=2_000,
+        eval_every=0,
+        eval_episodes=100,
+        threads=1,
+        compile=True,
+    ),
 }
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
 ACTING = {"frame_stack", "screen_size", "action_repeat", "conv_strides", "normalize_steps", "v_min", "v_max"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "anneal_fraction", "max_grad_norm", "train_frequency", "target_network_frequency"}
-ADJUSTABLE |= {"start_e", "end_e", "exploration_steps"}
+ADJUSTABLE |= {"gradient_steps", "start_e", "end_e", "exploration_steps"}
 
 
 def idle_flags(args: Args) -> dict[str, bool]:
@@ -399,6 +424,7 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
 
     def update(progress: float) -> dict[str, Any]:
         batch = replay.sample(args.batch_size, args.priority_beta + progress * (1 - args.priority_beta), rng, agent)
+        batch = augmented(args, agent, batch) if args.max_shift else batch
         resample_noise(agent.head, target.head)
         loss, errors, logged = loss_function(args, agent, target, batch)
         agent.zero_grad()
@@ -426,7 +452,7 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
                 agent.encoder.pixels.update(to_tensor(envs.observations[:, -1], agent))
             envs.send(explore(args, agent, envs.observations, run.step, rng))
             if run.step >= args.learning_starts and replay.ready():  # learn while the emulators run
-                for _ in range(run.due(args.train_frequency)):
+                for _ in range(run.due(args.train_frequency) * args.gradient_steps):
                     run.losses = update(run.step / args.total_timesteps)
                 if run.due(args.target_network_frequency):
                     target.load_state_dict(agent.state_dict())
@@ -434,6 +460,20 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
             replay.add(step)
             run.record(step)
         return run.finish()
+
+
+# ==== Augmentation ====
+
+
+def augmented(args: Args, agent: Agent, batch: "Batch") -> "Batch":
+    """Each stack is moved by an offset of its own, and its edge fills the gap (Kostrikov et al. 2020)."""
+    background = 0 if agent.encoder.pixels is None else agent.encoder.pixels.mean  # it is subtracted, so it stays put
+    stacks = torch.cat([batch.observation, batch.next_observation]) - background
+    offsets = torch.randint(-args.max_shift, args.max_shift + 1, (2, len(stacks), 1, 1, 1))
+    rows, columns = (torch.arange(args.screen_size) + offsets).clamp(0, args.screen_size - 1).to(stacks.device)
+    stacks = stacks.gather(2, rows.mT.expand_as(stacks)).gather(3, columns.expand_as(stacks))
+    observation, next_observation = (stacks + background).chunk(2)
+    return batch._replace(observation=observation, next_observation=next_observation)
 
 
 # ==== Exploration ====
@@ -639,6 +679,12 @@ def emulator_options(args: Args) -> dict[str, Any] | None:
     return options | ours | {"frameskip": options["frameskip"] * args.action_repeat} if fits else None
 
 
+def serves(args: Args, options: dict[str, Any], emulator: ale_py.AtariVectorEnv) -> bool:
+    """Whether FIRE, which is action 1, replaces the action after a lost life. The sticky protocol has no such help."""
+    wanted = args.fire_on_life_loss and options.get("use_fire_reset", True) and not options["repeat_action_probability"]
+    return bool(wanted and emulator.ale.get_action_set()[1] == ale_py.Action.FIRE)
+
+
 def evaluation_frames(options: dict[str, Any]) -> int:
     """The usual limit of 30 minutes is lifted, so that --eval-max-steps cuts a game, and counts it as cut."""
     limit = options.get("max_num_frames_per_episode") or 108_000
@@ -649,7 +695,8 @@ def make_env(args: Args, evaluation: bool = False, film: bool = False) -> gym.En
     options = emulator_options(args)
     if options and evaluation:
         options["max_num_frames_per_episode"] = evaluation_frames(options)
-    env = Scored(Game(options, evaluation, film)) if options else as_frames(args, base_env(args, film), evaluation)
+    game = options and Game(args, options, evaluation, film)
+    env = Scored(game) if game else as_frames(args, base_env(args, film), evaluation)
     # Add wrappers here.
     if not evaluation:
         return env
@@ -723,7 +770,7 @@ def make_envs(args: Args) -> "Emulators | Envs":
 class Game(gym.Env):
     """One native emulator, for evaluation and for wrappers."""
 
-    def __init__(self, options: dict[str, Any], evaluation: bool, film: bool) -> None:
+    def __init__(self, args: Args, options: dict[str, Any], evaluation: bool, film: bool) -> None:
         self.starts = (options.get("noop_max", 30) - 1) * evaluation
         with refusing(f"cannot make {options['game']}", Exception):
             self.emulators = [ale_py.AtariVectorEnv(num_envs=1, **options)]
@@ -733,6 +780,7 @@ class Game(gym.Env):
             self.metadata = {"render_fps": 15}
         self.observation_space = self.emulators[0].single_observation_space
         self.action_space = self.emulators[0].single_action_space
+        self.serves = serves(args, options, self.emulators[0])
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.outputs: list[Any] = [emulator.reset(seed=seed) for emulator in self.emulators]
@@ -742,13 +790,16 @@ class Game(gym.Env):
                 break
             self.outputs = [emulator.reset() for emulator in self.emulators]
         observations, info = self.outputs[0]
-        return observations[0], {"lives": int(info["lives"][0])}
+        self.lives, self.lost_life = int(info["lives"][0]), False
+        return observations[0], {"lives": self.lives}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         require(self.action_space.contains(action), f"no action {action}")  # ale-py would hang
+        action = 1 if self.serves and self.lost_life else action
         self.outputs = [emulator.step(np.array([action], np.int64)) for emulator in self.emulators]
         (observation,), (reward,), (terminated,), (truncated,), info = self.outputs[0]
-        return observation, float(reward), bool(terminated), bool(truncated), {"lives": int(info["lives"][0])}
+        self.lives, self.lost_life = int(info["lives"][0]), info["lives"][0] < self.lives
+        return observation, float(reward), bool(terminated), bool(truncated), {"lives": self.lives}
 
     def render(self) -> Any:
         stacks, *_ = self.outputs[-1]
@@ -771,11 +822,14 @@ class Emulators:
         self.histories: list[list[int]] = [[] for _ in self.seeds]
         self.starts = np.ones(args.num_envs, bool)
         self.observe(*self.ale.reset(seed=np.array(self.seeds)))
+        self.serves, self.earlier_lives = serves(args, options, self.ale), self.lives
 
     def send(self, actions: np.ndarray) -> None:
         require(0 <= actions.min() <= actions.max() < self.ale.single_action_space.n, "no such action")  # it would hang
-        self.actions = actions.astype(np.int64)
-        self.ale.send(self.actions)
+        lost_life = (self.lives < self.earlier_lives) & ~self.starts
+        self.actions, self.earlier_lives = actions.astype(np.int64), self.lives
+        self.played = np.where(self.serves & lost_life, 1, self.actions)
+        self.ale.send(self.played)
 
     def receive(self) -> "Step":
         observations, infos = self.observations, self.infos
@@ -786,7 +840,7 @@ class Emulators:
         if ended.any():  # Only the ended rows of final_obs are initialised.
             following = np.where(ended[:, None, None, None], info["final_obs"], following)
         for index, history in enumerate(self.histories):
-            history.append(int(self.actions[index]))
+            history.append(int(self.played[index]))
             if ended[index]:  # Its `lives` are already those of the next game.
                 next_infos[index] = {"lives": 0 if terminated[index] else infos[index]["lives"], "episode_start": False}
                 if len(history) >= self.RESEED_AFTER:
@@ -796,7 +850,8 @@ class Emulators:
         return Step(observations, infos, self.actions, rewards, terminated, truncated, following, next_infos)
 
     def observe(self, observations: np.ndarray, info: dict[str, np.ndarray]) -> None:
-        pairs = zip(info["lives"].tolist(), self.starts.tolist(), strict=True)
+        self.lives = info["lives"].copy()
+        pairs = zip(self.lives.tolist(), self.starts.tolist(), strict=True)
         self.observations, self.infos = observations, [{"lives": lives, "episode_start": new} for lives, new in pairs]
 
     def reseed(self, index: int) -> None:
@@ -816,7 +871,7 @@ class Emulators:
             if left:
                 actions = [history[-left] if len(history) >= left else 0 for history in self.histories]
                 observations, _, terminated, truncated, info = self.ale.step(np.array(actions, np.int64))
-                self.starts = terminated | truncated
+                self.starts, self.earlier_lives = terminated | truncated, self.lives
                 self.observe(observations, info)
         check_replayed(self.observations, state["observations"])
 

@@ -1,5 +1,6 @@
 """The real emulator."""
 
+import copy
 import csv
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from harness import ATARI, ATARI_Q, ROOT, curves, load, logged, same_weights
 
 pytestmark = pytest.mark.scripts(*ATARI)
 SCREEN = {"screen_size": 24, "conv_strides": (8,), "frame_stack": 2, "eval_episodes": 1, "eval_max_steps": 10}
+IDLE = SCREEN | {"eval_epsilon": 0.0, "fire_on_life_loss": False}
 
 
 def slow(*values):
@@ -33,16 +35,39 @@ def test_four_frames_a_step(script, env_id, sticky, repeat):
 
 @pytest.mark.shared
 def test_policy_that_never_serves_returns_at_the_cap(script, monkeypatch):
-    agent = script.agent(None, env_id="BreakoutNoFrameskip-v4", eval_epsilon=0.0, **SCREEN | {"eval_max_steps": 400})
+    agent = script.agent(None, env_id="BreakoutNoFrameskip-v4", **IDLE | {"eval_max_steps": 400})
     monkeypatch.setattr(agent, "act", lambda _: np.zeros(1, int))
     scores = script.module.evaluate(agent.args, agent, 0)
     assert (scores["lengths"], scores["cut_episodes"]) == ([400], 1)
 
 
+@pytest.mark.shared
+@pytest.mark.parametrize(("env_id", "ends"), [("BreakoutNoFrameskip-v4", True), ("ALE/Breakout-v5", False)])
+def test_a_lost_life_is_followed_by_a_serve_unless_actions_stick(script, env_id, ends):
+    args = script.args(None, env_id=env_id, num_envs=1, **SCREEN)
+    with closing(script.module.make_envs(args)) as envs, closing(script.module.make_env(args)) as env:
+        env.reset(seed=0)
+        steps = [envs.send(np.full(1, 2)) or envs.receive() for _ in range(500)]
+        assert any(step.terminated[0] for step in steps) == ends == any(env.step(2)[2] for _ in range(500))
+    assert {step.action[0] for step in steps} == {2}, "The serve is the game's doing, so the agent's action is stored."
+
+
+@pytest.mark.scripts("fqf_atari")
+def test_a_serve_that_is_due_outlasts_a_pause(script):
+    args = script.args(None, env_id="BreakoutNoFrameskip-v4", num_envs=1, **SCREEN)
+    with closing(script.module.make_envs(args)) as first, closing(script.module.make_envs(args)) as second:
+        while first.infos[0]["lives"] == 5:
+            first.send(np.full(1, 2)), first.receive()
+        second.load_state_dict(copy.deepcopy(first.state_dict()))
+        for envs in (first, second):
+            envs.send(np.full(1, 2)), envs.receive()
+        assert first.histories == second.histories and first.histories[0][-1] == 1
+
+
 @pytest.mark.slow
 @pytest.mark.scripts("fqf_atari")
 def test_an_idle_game_is_counted_as_cut_at_the_usual_limit(script, monkeypatch):
-    agent = script.agent(None, env_id="BreakoutNoFrameskip-v4", eval_epsilon=0.0, **SCREEN | {"eval_max_steps": 27_000})
+    agent = script.agent(None, env_id="BreakoutNoFrameskip-v4", **IDLE | {"eval_max_steps": 27_000})
     monkeypatch.setattr(type(agent), "act", lambda *_: np.zeros(1, int))
     scores = script.module.evaluate(agent.args, agent, 0)
     assert (scores["lengths"], scores["cut_episodes"]) == ([27_000], 1)
@@ -180,11 +205,13 @@ def test_a_frame_limit_is_no_lost_life(script):
 @pytest.mark.scripts("fqf_atari", "a2c_atari")
 def test_a_wrapper_reaches_training_but_not_the_score(script, monkeypatch):
     wrapper = "    env = gym.wrappers.TransformReward(env, lambda reward: reward + 100)\n"
-    copy, rewards = script.edited(("    # Add wrappers here.\n", wrapper)), []
-    signal = copy.module.learning_signal
-    monkeypatch.setattr(copy.module, "learning_signal", lambda a, step: rewards.extend(step.reward) or signal(a, step))
+    wrapped, rewards = script.edited(("    # Add wrappers here.\n", wrapper)), []
+    signal = wrapped.module.learning_signal
+    monkeypatch.setattr(
+        wrapped.module, "learning_signal", lambda a, step: rewards.extend(step.reward) or signal(a, step)
+    )
     options = {"env_id": "PongNoFrameskip-v4", "env_kwargs": {"max_num_frames_per_episode": 100}, "num_envs": 1}
-    run = copy.train(None, **options, total_timesteps=60, **SCREEN)
+    run = wrapped.train(None, **options, total_timesteps=60, **SCREEN)
     assert set(rewards) == {100} and set(logged(run.folder, "charts/episodic_return")) == {0}
     assert run.result["returns"] == [0]
 

@@ -388,3 +388,27 @@ def test_a_flat_start_is_zero_and_can_learn(script, switches):
     assert not agent.quantiles(agent.encoder(batch.observation)).any()
     script.module.compute_loss(agent.args, agent, agent, batch._replace(reward=batch.reward + 1))[0].backward()
     assert agent.head.advantage.weight.grad.any(), "Only the last layer may start at 0, or nothing has a gradient."
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("normalize_steps", [0, 10])
+def test_a_shift_moves_a_whole_stack_over_the_mean_frame(script, normalize_steps):
+    agent = script.agent(max_shift=2, frame_stack=2, normalize_steps=normalize_steps)
+    background = torch.randint(100, (8, 8), dtype=torch.uint8) * bool(normalize_steps)
+    if normalize_steps:
+        agent.encoder.pixels.mean.copy_(background)
+    stacks = background.repeat(400, 2, 1, 1)
+    stacks[:, :, 3, 4] += 100
+    batch = batch_of(script, 400)._replace(observation=stacks, next_observation=stacks)
+    batch = script.module.augmented(agent.args, agent, batch)
+    now, later = ((each - background).nonzero()[:, 2:] for each in (batch.observation, batch.next_observation))
+    assert len(now) == len(later) == 800 and torch.equal(now[::2], now[1::2]) and not torch.equal(now, later)
+    assert set(map(tuple, now.tolist())) == {(row, column) for row in range(1, 6) for column in range(2, 7)}
+
+
+def test_each_round_has_its_updates_and_each_update_its_shift(script, monkeypatch):
+    shifted, seen, augmented, loss = [], [], script.module.augmented, script.module.compute_loss
+    monkeypatch.setattr(script.module, "augmented", lambda *inputs: shifted.append(augmented(*inputs)) or shifted[-1])
+    monkeypatch.setattr(script.module, "compute_loss", lambda *inputs: seen.append(inputs[-1]) or loss(*inputs))
+    script.train(total_timesteps=140, learning_starts=100, train_frequency=4, gradient_steps=3, max_shift=1)
+    assert len(seen) == 30 and list(map(id, seen)) == list(map(id, shifted))
