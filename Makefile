@@ -4,12 +4,14 @@ BIN := $(VENV)/bin
 # Which build of torch: auto, cpu, cuda (PyPI's), or one of PyTorch's own, such as cu126 for GPUs before the T4.
 TORCH ?= auto
 PINS ?= requirements.txt
+# The Python of the machine that `make wheels` is for.
+FOR_PYTHON ?= 3.12
 PIN := $(shell grep '^torch==' $(PINS))
 # Where the CPU does the work and has bfloat16 instructions, these save a third of the time. Elsewhere they can cost much.
 QUICK = $(shell grep -qsw avx512_bf16 /proc/cpuinfo && [ $$(nproc) -gt 1 ] && ! nvidia-smi -L >/dev/null 2>&1 \
     && echo --precision bf16 --threads 2)
 
-.PHONY: pong install test floors check results
+.PHONY: pong install test floors wheels check results
 
 pong: install
 	$(BIN)/python algos/fqf_atari.py --env-id PongNoFrameskip-v4 --preset fast $(QUICK) $(ARGS)
@@ -27,6 +29,11 @@ QUICK_TESTS = known_episodes.py::test_reward_belongs_to_its_action resume.py::te
 floors:
 	$(MAKE) install VENV=build/floors PINS=requirements-floors.txt
 	build/floors/bin/pytest -n auto --maxprocesses 8 $(addprefix tests/test_,$(QUICK_TESTS)) $(ARGS)
+
+wheels:
+	rm -rf build/wheels
+	$(PYTHON) -m pip download -q --no-deps --only-binary :all: --python-version $(FOR_PYTHON) --dest build/wheels \
+	    $(foreach glibc,2014 _2_17 _2_27 _2_28,--platform manylinux$(glibc)_x86_64) -r requirements-offline.txt
 
 check: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -59,7 +59,7 @@ def pytest_collection_modifyitems(config, items):
         wanted &= config.getoption("slow") or "slow" not in marks
         wanted &= bool(like or config.getoption("slow") or not shared or name in (None, *STAND_INS, *shared.args))
         wanted &= config.getoption("device") == "cpu" or "cpu" not in marks
-        wanted &= config.getoption("device").startswith("cuda") or "cuda" not in marks
+        wanted &= config.getoption("device").startswith("cuda") or config.getoption("slow") or "cuda" not in marks
         (kept if wanted else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept

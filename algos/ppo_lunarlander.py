@@ -43,6 +43,7 @@ import sys
 import threading
 import time
 import uuid
+import warnings
 import zipfile
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -134,6 +135,7 @@ class Args:
     threads: Annotated[int, pydantic.Field(ge=0, le=1024)] = 1  # torch's threads; 0: one a core, up to 8
     compile: bool = True  # compile the update, if there is a C++ compiler
     cuda_graphs: bool = False  # with --compile on CUDA, replay the compiled code as CUDA graphs (experimental)
+    deterministic: bool = True  # on CUDA, repeat bit for bit; without it, the quickest kernels and TF32
     max_minutes: PositiveFloat | None = None  # pause with a checkpoint after this many minutes
     checkpoint_minutes: NonNegativeFloat = 30.0  # minutes between checkpoints; 0: save at every step
     keep_checkpoint: bool = True  # keep a finished run's state as final.pt, so that --resume can train it longer
@@ -315,11 +317,11 @@ def gae(
     args: Args,
 ) -> Tensor:  # [T, E]
     """Generalised advantage estimation (Schulman et al. 2015, arXiv 1506.02438, eq. 16)."""
-    advantages = rewards + args.gamma * next_values * ~terminated - values
-    decays = args.gamma * args.gae_lambda * ~(terminated | truncated)
+    advantages = (rewards + args.gamma * next_values * ~terminated - values).cpu()  # A GPU is slow at such a loop.
+    decays = args.gamma * args.gae_lambda * ~(terminated | truncated).cpu()
     for time_step in reversed(range(len(rewards) - 1)):
         advantages[time_step] += decays[time_step] * advantages[time_step + 1]
-    return advantages
+    return advantages.to(rewards.device)
 
 
 def draw(logits: Tensor) -> Tensor:
@@ -630,7 +632,7 @@ SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if 
 STOP = threading.Event()  # set by a signal
 # These flags suit one user and machine, so a stored run does not bring them.
 LOCAL = {"log_dir", "device", "cuda_graphs", "max_minutes", "checkpoint_minutes", "keep_checkpoint", "capture_video"}
-LOCAL |= {"render", "track", "wandb_project_name", "wandb_entity"}
+LOCAL |= {"deterministic", "render", "track", "wandb_project_name", "wandb_entity"}
 UNHASHED = LOCAL | {"seed", "preset", "init_from", "exp_name", "log_every", "threads", "compile", "async_envs"}
 
 
@@ -1372,9 +1374,14 @@ def torch_settings(args: Args) -> Iterator[None]:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(args.threads or min(CORES, 8))
         if args.device.startswith("cuda") and not torch.are_deterministic_algorithms_enabled():
-            stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
+            exact, cublas, cudnn = args.deterministic, torch.backends.cuda.matmul, torch.backends.cudnn
+            stack.enter_context(cudnn.flags(True, benchmark=not exact, deterministic=exact, allow_tf32=not exact))
+            stack.callback(setattr, cublas, "allow_tf32", cublas.allow_tf32)
+            cublas.allow_tf32 = not exact
             stack.callback(torch.use_deterministic_algorithms, False)
-            torch.use_deterministic_algorithms(True, warn_only=True)
+            torch.use_deterministic_algorithms(exact, warn_only=True)
+            cast(Any, torch.utils.deterministic).fill_uninitialized_memory = False  # a kernel for every new tensor
+            warnings.filterwarnings("ignore", "TensorFloat32")  # the compiler's advice to turn it on
         yield
 
 

@@ -46,6 +46,7 @@ import sys
 import threading
 import time
 import uuid
+import warnings
 import zipfile
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -151,6 +152,7 @@ class Args:
     threads: Annotated[int, pydantic.Field(ge=0, le=1024)] = 1  # torch's threads; 0: one a core, up to 8
     compile: bool = True  # compile the update, if there is a C++ compiler
     cuda_graphs: bool = False  # with --compile on CUDA, replay the compiled code as CUDA graphs (experimental)
+    deterministic: bool = True  # on CUDA, repeat bit for bit; without it, the quickest kernels and TF32
     max_minutes: PositiveFloat | None = None  # pause with a checkpoint after this many minutes
     checkpoint_minutes: NonNegativeFloat = 30.0  # minutes between checkpoints; 0: save at every step
     keep_checkpoint: bool = True  # keep a finished run's state as final.pt, so that --resume can train it longer
@@ -851,7 +853,7 @@ def tune_cpu(agent: nn.Module, wide: int = 2**15) -> None:
     # to oneDNN, which would need AMX to make use of it: they stay float32.
     recent = CPU.get("avx512_bf16") and not CPU.get("amx_tile")
     sizes = [layer.weight.numel() for layer in agent.modules() if isinstance(layer, nn.Linear)]
-    if recent and max(sizes, default=math.inf) > wide:
+    if recent and next(agent.parameters()).is_cpu and max(sizes, default=math.inf) > wide:
         torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
 
 
@@ -865,7 +867,7 @@ SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if 
 STOP = threading.Event()  # set by a signal
 # These flags suit one user and machine, so a stored run does not bring them.
 LOCAL = {"log_dir", "device", "cuda_graphs", "max_minutes", "checkpoint_minutes", "keep_checkpoint", "capture_video"}
-LOCAL |= {"render", "track", "wandb_project_name", "wandb_entity"}
+LOCAL |= {"deterministic", "render", "track", "wandb_project_name", "wandb_entity"}
 UNHASHED = LOCAL | {"seed", "preset", "init_from", "exp_name", "log_every", "threads", "compile", "async_envs"}
 
 
@@ -1607,9 +1609,14 @@ def torch_settings(args: Args) -> Iterator[None]:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(args.threads or min(CORES, 8))
         if args.device.startswith("cuda") and not torch.are_deterministic_algorithms_enabled():
-            stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
+            exact, cublas, cudnn = args.deterministic, torch.backends.cuda.matmul, torch.backends.cudnn
+            stack.enter_context(cudnn.flags(True, benchmark=not exact, deterministic=exact, allow_tf32=not exact))
+            stack.callback(setattr, cublas, "allow_tf32", cublas.allow_tf32)
+            cublas.allow_tf32 = not exact
             stack.callback(torch.use_deterministic_algorithms, False)
-            torch.use_deterministic_algorithms(True, warn_only=True)
+            torch.use_deterministic_algorithms(exact, warn_only=True)
+            cast(Any, torch.utils.deterministic).fill_uninitialized_memory = False  # a kernel for every new tensor
+            warnings.filterwarnings("ignore", "TensorFloat32")  # the compiler's advice to turn it on
         yield
 
 

@@ -24,6 +24,7 @@ RUN_NAME = re.compile(r"__\d+__([0-9a-f]{10})(\.\d+)?$")  # a folder's name ends
 # Settings that say how a run happens. They change neither its hash nor its folder.
 LOCAL = {"log_dir", "log_every", "device", "threads", "compile", "max_minutes", "checkpoint_minutes", "capture_video"}
 LOCAL |= {"track", "render", "keep_checkpoint", "cuda_graphs", "wandb_project_name", "wandb_entity", "async_envs"}
+LOCAL |= {"deterministic"}
 COMMANDS = {"config", "evaluate", "resume", "dry_run"}  # flags that are no settings
 STARTS = ("init_from", "resume")  # settings that name a file to start from
 

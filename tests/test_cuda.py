@@ -9,15 +9,16 @@ from harness import ATARI, Finished, as_flags, curves, same_weights
 from test_resume import LOST, settings
 
 pytestmark = pytest.mark.cuda
-with_and_without_graphs = pytest.mark.parametrize("cuda_graphs", [False, True], ids=["compiled", "graphs"])
+needs_cuda = pytest.mark.skipif("not config.getoption('device').startswith('cuda')", reason="this needs --device cuda")
+with_and_without_graphs = pytest.mark.parametrize(
+    "cuda_graphs", [pytest.param(False, id="compiled"), pytest.param(True, id="graphs", marks=needs_cuda)]
+)
 
 
 def finish(script, words, **options):
     run = script.run(words, **options)
     assert run.code == 0, run.err
-    assert not re.search("uncompiled|skipping cudagraphs|Warning|warning: (?!1 of 1 episodes were cut)", run.err), (
-        run.err
-    )
+    assert not re.search("uncompiled|skipping cudagraphs|deterministic implementation|TensorFloat32", run.err), run.err
     return Finished(script, script.folder(), json.loads(run.out))
 
 

@@ -5,6 +5,8 @@ import fcntl
 import json
 import signal
 import struct
+import warnings
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -77,13 +79,17 @@ def test_auto_keeps_small_networks_off_a_macs_gpu(script, monkeypatch):
 @pytest.mark.scripts("ppo_lunarlander")
 def test_on_cuda_it_asks_for_exact_kernels_and_copies_what_a_graph_gives(script, monkeypatch):
     def state():
-        cudnn = torch.backends.cudnn
-        return torch.are_deterministic_algorithms_enabled(), cudnn.deterministic, cudnn.allow_tf32
+        cudnn, cublas = torch.backends.cudnn, torch.backends.cuda.matmul
+        exact = torch.are_deterministic_algorithms_enabled(), cudnn.deterministic
+        return exact, (cudnn.benchmark, cudnn.allow_tf32, cublas.allow_tf32)
 
     args, before = script.args(device="cuda", compile=True, cuda_graphs=True), state()
-    with script.module.torch_settings(args):
-        assert state() == (True, True, False)
-    assert state() == before
+    for exact in (True, False):
+        settings = script.module.torch_settings(replace(args, deterministic=exact))
+        with warnings.catch_warnings(record=True) as shown, settings:
+            assert state() == ((exact,) * 2, (not exact,) * 3)
+            warnings.warn("TensorFloat32 tensor cores for float32 matrix multiplication available", stacklevel=1)
+        assert state() == before and not shown
 
     output, asked = torch.zeros(1), {}
 
