@@ -42,7 +42,7 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=9, help="for all stages together")
     parser.add_argument("--only", choices=["tests", "learning", "speed"], help="give one stage all the time")
     options = parser.parse_args()
-    deadline, workers = time.monotonic() + 60 * options.minutes, str(min(os.cpu_count() or 1, 12))
+    deadline, workers = time.monotonic() + 60 * options.minutes, str(min(len(os.sched_getaffinity(0)), 12))
     device = ["--device", options.device]
     with tempfile.TemporaryDirectory() as folder:
         if wheels := sorted(ROOT.glob("build/wheels/*.whl")):
