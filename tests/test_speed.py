@@ -6,6 +6,7 @@ import pytest
 from harness import ROOT
 
 from onefile_rl.speed import peers as speed
+from onefile_rl.speed import worker
 from onefile_rl.speed.cases import CASES, script_of
 
 
@@ -28,3 +29,10 @@ def test_every_script_has_a_case():
 def test_a_case_has_settings_that_its_script_takes(name):
     args = runpy.run_path(str(ROOT / "algos" / f"{script_of(name)}.py"))["validated"](CASES[name].settings)
     assert getattr(args, "learning_starts", 0) <= CASES[name].warm_up < CASES[name].steps
+
+
+def test_both_sides_of_dqn_are_counted_at_what_the_layers_need(capsys):
+    worker.main("dqn_cartpole, 64x64", "Stable-Baselines3", "1", "cpu", "count")
+    forward, first_layer = 2 * (4 * 64 + 64 * 64 + 64 * 2), 2 * 4 * 64
+    update = 128 * (4 * forward - first_layer)  # two passes forward, and one back that costs two
+    assert list(map(float, capsys.readouterr().out.split())) == pytest.approx([forward + update / 10] * 2)

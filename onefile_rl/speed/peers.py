@@ -4,6 +4,7 @@
     python benchmark/speed.py ppo_lunarlander --repeats 3
     python benchmark/speed.py --device cuda -- --compile        # flags after -- go to our scripts
     python benchmark/speed.py --against 06c7a27                 # the peer is the same script at that commit
+    python benchmark/speed.py --count                          # no timing: does each peer do the same arithmetic?
 
 Every measurement is a process of its own, and ours and the peers' take turns. The limit is what this machine could do
 with no overhead at all: the environment alone, plus the networks' arithmetic at its best float32 matrix rate.
@@ -26,7 +27,7 @@ from onefile_rl.scripts import ALGOS, module_command
 from onefile_rl.speed.cases import CASES, Case, script_of
 from onefile_rl.tables import Cell, Table
 
-WORKER = module_command("onefile_rl.speed.cases")
+WORKER = module_command("onefile_rl.speed.worker")
 Turns = list[tuple[float, float]]  # steps a second and peak MB, for each turn
 
 
@@ -97,6 +98,14 @@ def measure(name: str, options: argparse.Namespace, extra: list[str]) -> list[Ce
     return row(name, ours, peers, limit)
 
 
+def count(name: str, options: argparse.Namespace) -> list[Cell]:
+    """Millions of operations a step, ours beside the first peer's. Those of SBX, in JAX, cannot be counted."""
+    peer = CASES[name].peers[0]
+    line, _, _ = run([*WORKER, name, peer, str(options.threads), options.device, "count"])
+    ours, theirs = (float(word) / 1e6 for word in line.split())
+    return [name, peer, ours, theirs, theirs / ours]
+
+
 def contenders(peers: dict[str, Turns]) -> dict[str, Turns]:
     """The peers that are worth another turn: those that have reached two thirds of the best speed."""
     speeds = {peer: max(turns)[0] for peer, turns in peers.items()}
@@ -125,6 +134,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--repeats", type=int, default=1, help="turns for each side; the median is shown")
     parser.add_argument("--device", default="cpu", help="for both sides, such as cuda or mps")
     parser.add_argument("--against", metavar="COMMIT", help="compare with our own scripts at this commit")
+    parser.add_argument("--count", action="store_true", help="count each side's arithmetic, and time nothing")
     split = argv.index("--") if "--" in argv else len(argv)
     options, extra = parser.parse_args(argv[:split]), argv[split + 1 :]
     if set(options.scripts) - set(scripts) or min(options.threads, options.repeats) < 1:
@@ -132,8 +142,13 @@ def main(argv: list[str]) -> None:
     if hasattr(os, "sched_setaffinity") and options.device == "cpu":  # JAX and the emulators take every core they see.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
     columns = ["Script", "Peer", "Steps/s", "Peer's", "Ratio", "Limit", "Share of limit", "MB", "Peer's MB"]
+    names = [name for name in CASES if script_of(name) in (options.scripts or scripts)]
     try:
-        rows = [measure(name, options, extra) for name in CASES if script_of(name) in (options.scripts or scripts)]
+        if options.count:
+            columns = ["Script", "Peer", "MFLOP a step", "Peer's", "Peer's over ours"]
+            rows = [count(name, options) for name in names if CASES[name].peers]
+        else:
+            rows = [measure(name, options, extra) for name in names]
     except RuntimeError as error:
         parser.exit(1, f"{error}\n")
     print(Table(columns, rows).without_empty_columns().markdown())
