@@ -55,3 +55,18 @@ def test_from_one_file_to_a_video(script, tmp_path):
     run = script.run([*command(text), "--no-compile"], cwd=tmp_path)
     assert run.code == 0 and json.loads(run.out)["success_rate"] == 1, run.err
     assert len(list(tmp_path.glob("runs/*/videos/*.mp4"))) == 3
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)(.+?)\)", page.read_text())]
+    assert len(links) > 50
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), f"{page.name}: {link}"
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], (
+                f"{page.name}: {link}"
+            )
