@@ -12,7 +12,7 @@ share one network. A step's probability ratio, new policy over old, earns nothin
 the same steps can be learned from more than once. The reference settings are those of CleanRL.
 
 Departures: a time limit is bootstrapped, not taken for a termination; evaluation is greedy; the value's weight of 0.25
-is CleanRL's 0.5, which multiplies half the squared error; FIRE is not pressed after a lost life.
+is CleanRL's 0.5, which multiplies half the squared error.
 On a GPU that has bfloat16 the wide layers run in it, unless `--precision fp32`.
 
     python algos/ppo_atari.py --env-id PongNoFrameskip-v4 --preset fast

@@ -12,7 +12,7 @@ epsilon-greedily. The network then makes a few passes over those steps, regressi
 steps are dropped. The reference settings are those of CleanRL.
 
 Departures: the authors play 128 games for 32 steps, make 2 passes in minibatches of 128, and normalise each pixel's
-channels alone. Unlike in CleanRL, a time limit is bootstrapped, and FIRE is not pressed after a lost life.
+channels alone. Unlike in CleanRL, a time limit is bootstrapped.
 On a GPU that has bfloat16 the wide layers run in it, unless `--precision fp32`.
 
     python algos/pqn_atari.py --env-id PongNoFrameskip-v4 --preset fast

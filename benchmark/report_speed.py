@@ -1,4 +1,4 @@
-"""Time the report on made-up runs. See --help and docs/reports.md."""
+"""Time the report on made-up runs. See --help and docs/speed.md."""
 
 import sys
 from pathlib import Path
