@@ -1551,7 +1551,9 @@ def validated(values: dict[str, Any]) -> Args:
         args = adapter.validate_python(values)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        raise BadInput(f"{as_flags([str(first['loc'][0])])}: {first['msg'].lower()}, not {first['input']!r}") from None
+        flag = as_flags([str(first["loc"][0])])
+        require(first["type"] != "unexpected_keyword_argument", f"the settings have {flag}, which this script lacks")
+        raise BadInput(f"{flag}: {first['msg'].lower()}, not {first['input']!r}") from None
     for name, value in values.items():
         require(isinstance(getattr(args, name), bool) or not isinstance(value, bool), f"{name} cannot be {value}")
     return args
@@ -1618,7 +1620,10 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = parse_args(argv)
-        print(json.dumps(evaluate_model(args) if args.evaluate else train(args)))
+        outcome = evaluate_model(args) if args.evaluate else train(args)
+        print(json.dumps(outcome), flush=True)
+        if not args.dry_run:
+            say(f"mean return: {outcome['return_mean']:.6g}")
         return 0
     except (BadInput, MemoryError) as error:
         code, message = 2, f"error: {error}"

@@ -76,6 +76,13 @@ def test_normaliser_bounds_and_rounding_are_inside(script, export, tmp_path, nam
     assert str(ROOT).encode() not in (tmp_path / name).read_bytes()
 
 
+@pytest.mark.scripts("dqn_cartpole")
+def test_the_order_of_an_observations_parts_is_printed(script, export, tmp_path):
+    run = script.train(None, env_id="Blackjack-v1", total_timesteps=8)
+    parts = export(run.folder, tmp_path / "policy.pt2")["inputs"]["observations"]["parts"]
+    assert parts == "observation[0]: 32, observation[1]: 11, observation[2]: 2"
+
+
 @pytest.mark.scripts("dqn_cartpole", "ppo_recurrent")
 def test_masks_and_memory_are_inputs(script, export, tmp_path):
     toy = ("Forbidden", {"start": -1}) if script.name == "dqn_cartpole" else ("Switches", {"binary": False})

@@ -160,7 +160,7 @@ def test_file_as_windows_saves_it(run, drawn, tmp_path, encoding):
         ('script = "x.py"', "seeds = [1, 3]", "with the seed '3'"),
         ("rate = 2", "rat = 2", "method 'Ours': no setting 'rat'; nearest: 'rate'"),
         ("rate = 2", "rate = 2.5", "rate = 2.5; nearest: '2', '1'"),
-        ("settings = { rate = 2 }", "", "differ in rate (1, 2). Select fewer, or add `pool = true`"),
+        ("settings = { rate = 2 }", "", "differ in rate (1, 2). Select fewer, as with `settings"),
         ("'_a*'", '"ours"', "figure 'alone': no method 'ours'; nearest: 'Ours'"),
         ('"B-v0", ', '"B-v1", ', "'B-v1'; nearest: 'B-v0'"),
         ("A-v0 = [", "A-v1 = [", "'A-v1'; nearest: 'A-v0'"),

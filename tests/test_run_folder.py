@@ -36,6 +36,7 @@ def test_run_folder(script):
     assert result == json.loads((folder / "result.json").read_text()) and set(result) >= RESULT
     assert {"charts/episodic_return", "charts/episodic_length", "eval/return"} < {row[1] for row in curves(folder)}
     assert len(first.err.splitlines()) < 8, "The progress bar floods a log file."
+    assert float(first.err.rpartition("mean return: ")[2]) == pytest.approx(result["return_mean"])
 
     before = contents(folder)
     for count, words in ((2, flags), (3, ["--config", folder / "config.json", "--log-dir", script.log_dir])):
@@ -155,7 +156,7 @@ def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys
         ([*real, "--preset", "fast", "--config", "key.json"], "--preset"),
         *(
             ([*real, "--config", f"{name}.json"], cause)
-            for name, cause in [("key", "gama"), ("type", "gamma"), ("bool", "seed")]
+            for name, cause in [("key", "--gama, which this script lacks"), ("type", "gamma"), ("bool", "seed")]
         ),
         *(([*real, "--config", name], name) for name in ("list.json", "cut.json", "missing.json")),
         *(([*real, "--evaluate", name], name) for name in ("cut.pt", "flipped.pt", "foreign.pt", "missing.pt")),

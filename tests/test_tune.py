@@ -66,6 +66,7 @@ def test_the_winner_is_chosen_and_reported_by_its_fresh_seeds(tune, home):
     searched, confirmed = finished(home, "search"), finished(home, "finals")
     for key in ("seed", "eval_seed"):
         assert not {run["flags"][key] for run in searched} & {run["flags"][key] for run in confirmed}
+    assert {run["flags"]["seed"] for run in confirmed} == {101, 102, 103}, "A paper's seeds, from 1, must stay unseen."
     scores = [run["return_mean"] for run in confirmed if run["flags"]["rate"] == best["rate"]]
     assert abs(best["rate"] - 7) < 2 and float(finals[0]["Return"]) == pytest.approx(sum(scores) / 3)
     assert f"scores {sum(scores) / 3:.2f} on fresh seeds" in out and "Its worst seed beats their best" in out

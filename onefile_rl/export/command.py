@@ -66,6 +66,8 @@ def export(model: Path, out: Path, name: str | None, flags: Sequence[str]) -> di
             problem = f"the file differs from `act` on {wrong} of {tracing.MOST_STEPS} steps, so it was not written"
             raise BadInput(f"{problem}. `act` may draw no random numbers, and may keep state only in `self.memory`")
     shapes = {"inputs": described(steps.inputs), "outputs": described(steps.outputs)}
+    if layout := agent.spaces.get("layout"):  # the parts of a Dict or Tuple, in the order that the file takes them
+        shapes["inputs"]["observations"]["parts"] = layout
     return {"file": str(out), **shapes, "steps_compared": tracing.MOST_STEPS, "steps_differing": wrong}
 
 

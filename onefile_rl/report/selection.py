@@ -74,7 +74,7 @@ def declared(selections: list[Selection], runs: list[Run]) -> tuple[list[Method]
         with within(f"method {wanted.label!r}"):
             parts, duplicates = pool(select(wanted, runs), by_name=False)
             if len(parts) > 1 and not wanted.pool:
-                advice = "Select fewer, or add `pool = true` to count them as one method"
+                advice = "Select fewer, as with `settings = { NAME = VALUE }`, or join them with `pool = true`"
                 raise BadInput(f"its runs differ in {differences(parts)}. {advice}")
         method = as_method(run for part in parts for run in part.every_run)
         method.label = method.legend = wanted.label

@@ -11,7 +11,8 @@ from onefile_rl.sweep.jobs import Job
 from onefile_rl.tune.space import Settings, Space
 
 METRICS = {"return": "return_mean", "success_rate": "success_rate"}  # result.json's key, by the curve under eval/
-FIRST_TRIAL_SEED = 1000  # after the first seed. Those below are for the finals.
+# These come after --seed, so that the seeds which a paper reports had no part in choosing its settings.
+FIRST_FINAL_SEED, FIRST_TRIAL_SEED = 100, 1000
 SEARCH_EVAL_SEED = 500_000  # after --eval-seed, so that the finals are scored on other episodes
 SEARCH_EPISODES = 20  # at most, in a trial's evaluation
 FIRST_CUT = 0.35  # the share of its steps after which a trial may be pruned
@@ -63,5 +64,5 @@ class Plan:
         return self.job("search", settings, self.seed + FIRST_TRIAL_SEED + number, local)
 
     def final_jobs(self, name: str, settings: Settings) -> list[Job]:
-        seeds = range(self.seed, self.seed + self.final_seeds)
+        seeds = [self.seed + FIRST_FINAL_SEED + number for number in range(self.final_seeds)]
         return [self.job("finals", settings | {"exp-name": name}, seed, []) for seed in seeds]
