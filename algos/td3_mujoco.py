@@ -591,6 +591,7 @@ def tune_cpu(agent: nn.Module, wide: int = 2**15) -> None:
     if platform.libc_ver()[0] == "glibc":  # Keep freed tensors' pages: faulting them in again costs up to a third.
         ctypes.CDLL(None).mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+        ctypes.CDLL(None).mallopt(1, 0)  # M_MXFAST: these lists of small blocks are merged at every large free
     # On recent AMD CPUs, oneDNN multiplies wide matrices twice as fast as MKL. Allowing bfloat16 is what sends products
     # to oneDNN, which would need AMX to make use of it: they stay float32.
     recent = CPU.get("avx512_bf16") and not CPU.get("amx_tile")

@@ -110,7 +110,8 @@ class Args:
     log_std_range: tuple[float, float] = (-5.0, 2.0)  # bounds of the policy's log standard deviation
 
     # Learning
-    gamma: Fraction | None = None  # discount factor; None: 1 - 5 / the time limit, within 0.95 and 0.995
+    gamma: Fraction | None = None  # discount factor; None: 1 - 5 / the time limit, from 0.95 to --max-gamma
+    max_gamma: Fraction = 0.995  # without --gamma, the highest that it can be
     n_step: Size = 1  # rewards summed before bootstrapping
     tau: Fraction = 0.005  # share of the critics mixed into their targets at each update
     initial_alpha: PositiveFloat = 0.01  # the first value of the temperature, the weight of the policy's entropy
@@ -158,17 +159,20 @@ PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast",
-        total_timesteps=500_000,
-        num_envs=8,
+        total_timesteps=640_000,
+        num_envs=16,
+        learning_starts=10_000,
         actor_sizes=(128, 128),
         critic_sizes=(128, 128, 128),
         num_atoms=64,
         normalize_observations=True,
-        tau=0.02,
+        max_gamma=0.99,
+        tau=0.05,
         policy_lr=1e-3,
         q_lr=1e-3,
+        final_lr_share=0.0,
         batch_size=128,
-        train_frequency=8,
+        train_frequency=12,
         gradient_steps=4,
         policy_frequency=2,
         eval_every=0,
@@ -186,6 +190,7 @@ ADJUSTABLE |= {"batch_size", "train_frequency", "gradient_steps"}
 def idle_flags(args: Args) -> dict[str, bool]:
     """Whether each of these flags does nothing, given the others."""
     idle = dict.fromkeys(["num_atoms", "value_range"], not args.categorical)
+    idle["max_gamma"] = args.gamma is not None
     return idle | {"batch_norm_momentum": not args.batch_norm, "reward_gain": not args.normalize_rewards}
 
 
@@ -378,10 +383,10 @@ def update(
 
 
 def suited_gamma(args: Args) -> float:
-    """A horizon of a fifth of the time limit, but of 20 to 200 steps."""
+    """A horizon of a fifth of the time limit, but of 20 steps or more."""
     with make_env(args) as env:
         limit = (env.spec and env.spec.max_episode_steps) or math.inf
-    return min(max(1 - 5 / limit, 0.95), 0.995)
+    return min(max(1 - 5 / limit, 0.95), args.max_gamma)
 
 
 def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback | None = None) -> dict[str, Any]:
@@ -660,6 +665,7 @@ def tune_cpu(agent: nn.Module, wide: int = 2**15) -> None:
     if platform.libc_ver()[0] == "glibc":  # Keep freed tensors' pages: faulting them in again costs up to a third.
         ctypes.CDLL(None).mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+        ctypes.CDLL(None).mallopt(1, 0)  # M_MXFAST: these lists of small blocks are merged at every large free
     # On recent AMD CPUs, oneDNN multiplies wide matrices twice as fast as MKL. Allowing bfloat16 is what sends products
     # to oneDNN, which would need AMX to make use of it: they stay float32.
     recent = CPU.get("avx512_bf16") and not CPU.get("amx_tile")
