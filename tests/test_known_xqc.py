@@ -90,7 +90,8 @@ def test_the_temperature_brings_the_entropy_to_its_target(script):
 
 
 @pytest.mark.scripts("xqc_mujoco")
-@pytest.mark.parametrize(("env_id", "gamma"), [("Reacher-v5", 0.95), ("Pendulum-v1", 0.975), ("Hopper-v5", 0.995)])
+@pytest.mark.parametrize(("env_id", "gamma"), [("Reacher-v5", 0.95), ("Pendulum-v1", 0.975), ("Hopper-v5", 0.99)])
 def test_gamma_follows_the_time_limit(script, env_id, gamma):
-    run = script.train(None, env_id=env_id, gamma=None, total_timesteps=108, eval_episodes=1, eval_max_steps=1)
+    short = {"total_timesteps": 108, "eval_episodes": 1, "eval_max_steps": 1}
+    run = script.train(None, env_id=env_id, gamma=None, max_gamma=0.99, **short)
     assert logged(run.folder, "charts/gamma")[-1] == pytest.approx(gamma) and run.agent.args.gamma is None

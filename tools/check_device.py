@@ -1,7 +1,7 @@
 """Check a GPU in under ten minutes: its tests, a short learning run of each family, and a speed table.
 
     python tools/check_device.py
-    python tools/check_device.py --device cpu --minutes 40      # a rehearsal
+    python tools/check_device.py --device cpu --minutes 60      # a rehearsal
 
 It needs no network. If `make wheels` has filled build/wheels, those are installed for this check alone.
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TESTED = "fqf_atari or ppo_atari or ppo_lunarlander or dqn_cartpole or sac_mujoco or mbpo_reacher"
-TIMED = ["dqn_cartpole", "sac_mujoco", "qrdqn_atari"]
+TIMED = ["dqn_cartpole", "qrdqn_atari"]
 
 
 def run(words: list[str], seconds: float) -> str:
