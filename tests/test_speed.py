@@ -1,12 +1,15 @@
 """The speed benchmark's bookkeeping. Nothing here is timed."""
 
+import json
+import math
 import runpy
+from dataclasses import replace
 
 import pytest
 from harness import ROOT
 
 from onefile_rl.speed import peers as speed
-from onefile_rl.speed import worker
+from onefile_rl.speed import races, to_score, worker
 from onefile_rl.speed.cases import CASES, script_of
 
 
@@ -36,3 +39,24 @@ def test_both_sides_of_dqn_are_counted_at_what_the_layers_need(capsys):
     forward, first_layer = 2 * (4 * 64 + 64 * 64 + 64 * 2), 2 * 4 * 64
     update = 128 * (4 * forward - first_layer)  # two passes forward, and one back that costs two
     assert list(map(float, capsys.readouterr().out.split())) == pytest.approx([forward + update / 10] * 2)
+
+
+def test_time_to_a_score_is_against_the_best_peer_and_counts_a_run_that_never_gets_there():
+    times = {"dqn_cartpole": [10, math.inf, 20], "SBX": [5, math.inf, math.inf], "Stable-Baselines3": [50, 60, 70]}
+    assert [row[2:] for row in to_score.rows("CartPole-v1", times)] == [
+        ["dqn_cartpole", "10, never, 20", 20, 3],
+        ["SBX", "5, never, never", None, None],
+        ["Stable-Baselines3", "50, 60, 70", 60, None],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("runner", "score", "reached"),
+    [("dqn_cartpole", 8, True), ("Stable-Baselines3", 8, True), ("Stable-Baselines3", 501, False)],
+)
+def test_a_race_ends_at_the_first_evaluation_with_the_score(runner, score, reached, monkeypatch, capsys):
+    race = replace(races.RACES["CartPole-v1"], score=score, eval_every=100, steps=200)
+    monkeypatch.setitem(races.RACES, "CartPole-v1", race)
+    races.main("CartPole-v1", runner, "1")
+    outcome = json.loads(capsys.readouterr().out)
+    assert outcome["reached"] is reached and outcome["evaluating"] > 0
