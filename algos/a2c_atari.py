@@ -105,6 +105,7 @@ class Args:
     feature_size: Annotated[int, pydantic.Field(ge=0, le=16_384)] = 0  # a layer-normed projection's size; 0: none
     hidden_size: Size = 512  # hidden units of the layer after the convolutions
     normalize_steps: NonNegativeInt = 0  # standardise pixels by this many first steps; 0: divide by 255
+    motion: bool = False  # with --normalize-steps, scale each pixel apart, and see the changes between frames
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # of the wide layers; auto: bf16 on a GPU that has it
 
     # Learning
@@ -181,16 +182,15 @@ PRESETS = {
     ),
 }
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
-ACTING = {"frame_stack", "screen_size", "action_repeat", "conv_strides", "normalize_steps"}
+ACTING = {"frame_stack", "screen_size", "action_repeat", "conv_strides", "normalize_steps", "motion"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "anneal_fraction", "max_grad_norm", "ent_coef", "vf_coef"}
 
 
 def idle_flags(args: Args) -> dict[str, bool]:
     """Whether each of these flags does nothing, given the others."""
-    return dict.fromkeys(
-        ["plateau_patience", "plateau_cooldown", "plateau_factor", "min_learning_rate"], not args.plateau
-    )
+    plateau = ["plateau_patience", "plateau_cooldown", "plateau_factor", "min_learning_rate"]
+    return dict.fromkeys(plateau, not args.plateau) | {"motion": not args.normalize_steps}
 
 
 # ==== Encoder ====
@@ -202,7 +202,7 @@ class Encoder(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         require(len(args.conv_filters) == len(args.conv_kernels) == len(args.conv_strides), "--conv-* differ in length")
-        self.precision = args.precision
+        self.precision, self.motion = args.precision, args.motion
         self.pixels = RunningMoments(args.screen_size, args.screen_size) if args.normalize_steps else None
         self.layers = nn.Sequential()
         channels, side = args.frame_stack, args.screen_size
@@ -223,6 +223,9 @@ class Encoder(nn.Module):
         inputs = frames.to(torch.float32, copy=True)
         if self.pixels is None:
             inputs /= 255
+        elif self.motion:  # A faint ball then counts as much as a bright wall. No deviation is below 8 grey levels.
+            inputs.sub_(self.pixels.mean).div_(2 * (self.pixels.variance + 8**2).sqrt())
+            inputs = torch.cat([inputs.diff(dim=1), inputs[:, -1:]], dim=1)
         else:  # Without its background, a game is the few pixels that move.
             inputs.sub_(self.pixels.mean).div_(4 * self.pixels.variance.mean().sqrt().clamp(min=1))
         with autocast(self.precision, inputs):  # Channels last is quickest for convolutions, but not for the above.

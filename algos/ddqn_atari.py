@@ -14,6 +14,7 @@ high, so one network picks the next action and another values it. `--no-double-q
 Departures: Adam, not RMSprop, with a rate that falls when the training return stalls; squared error unless `--huber`;
 a smaller replay, faster target copies and faster exploration than the papers', which suit short runs.
 On a GPU that has bfloat16 the wide layers run in it, unless `--precision fp32`.
+The fast preset is our own, with a small network on 42x42 frames, prioritized 3-step replay and advantage learning.
 
     python algos/ddqn_atari.py --env-id PongNoFrameskip-v4 --preset fast
     python algos/ddqn_atari.py --evaluate runs/<run>/model.pt --capture-video 1
@@ -106,7 +107,9 @@ class Args:
     feature_size: Annotated[int, pydantic.Field(ge=0, le=16_384)] = 0  # a layer-normed projection's size; 0: none
     hidden_size: Size = 512  # hidden units of the layer after the convolutions
     normalize_steps: NonNegativeInt = 0  # standardise pixels by this many first steps; 0: divide by 255
+    motion: bool = False  # with --normalize-steps, scale each pixel apart, and see the changes between frames
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # of the wide layers; auto: bf16 on a GPU that has it
+    layer_norm: bool = False  # normalise the head's hidden layer, which keeps its units alive
     dueling: bool = True  # separate value and advantage streams in the head
     noisy: bool = False  # explore by noisy layers, not by epsilon
     noisy_sigma: PositiveFloat = 0.5  # initial scale of the noisy layers' noise
@@ -115,6 +118,7 @@ class Args:
     gamma: Fraction = 0.99  # discount factor of future rewards
     n_step: Size = 1  # rewards summed before bootstrapping
     double_q: bool = True  # the online network picks the next action
+    advantage_learning: Fraction = 0.0  # lower an action's target by this share of its gap to the best action
     huber: bool = False  # Huber loss, not squared error
     learning_rate: NonNegativeFloat = 1e-4  # Adam's learning rate
     anneal_fraction: Fraction = 0.0  # last part of the run, over which the learning rate falls to 0
@@ -179,7 +183,7 @@ PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast",
-        total_timesteps=600_000,
+        total_timesteps=800_000,
         num_envs=16,
         screen_size=42,
         conv_filters=(16, 32, 32),
@@ -187,13 +191,14 @@ PRESETS = {
         conv_strides=(2, 2, 2),
         feature_size=256,
         hidden_size=128,
-        normalize_steps=4_000,
+        normalize_steps=800_000,
+        motion=True,
+        layer_norm=True,
         dueling=True,
-        gamma=0.97,
         n_step=3,
-        double_q=True,
-        learning_rate=4e-4,
-        anneal_fraction=0.3,
+        advantage_learning=0.8,
+        learning_rate=6e-4,
+        anneal_fraction=0.5,
         adam_eps=1e-5,
         batch_size=64,
         buffer_size=200_000,
@@ -202,7 +207,7 @@ PRESETS = {
         train_frequency=16,
         target_network_frequency=1_000,
         prioritized=True,
-        end_e=0.02,
+        end_e=0.005,
         exploration_steps=30_000,
         eval_every=0,
         eval_episodes=20,
@@ -212,7 +217,8 @@ PRESETS = {
     ),
 }
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
-ACTING = {"frame_stack", "screen_size", "action_repeat", "conv_strides", "normalize_steps"}
+ACTING = {"frame_stack", "screen_size", "action_repeat", "conv_strides", "normalize_steps", "motion"}
+ACTING |= {"layer_norm"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "anneal_fraction", "max_grad_norm", "train_frequency", "target_network_frequency"}
 ADJUSTABLE |= {"gradient_steps", "start_e", "end_e", "exploration_steps"}
@@ -225,7 +231,7 @@ def idle_flags(args: Args) -> dict[str, bool]:
     )
     idle |= dict.fromkeys(["priority_alpha", "priority_beta"], not args.prioritized)
     idle |= dict.fromkeys(["start_e", "exploration_steps"], args.noisy or bool(args.init_from))
-    return idle | {"end_e": args.noisy, "noisy_sigma": not args.noisy}
+    return idle | {"end_e": args.noisy, "noisy_sigma": not args.noisy, "motion": not args.normalize_steps}
 
 
 # ==== Encoder ====
@@ -237,7 +243,7 @@ class Encoder(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         require(len(args.conv_filters) == len(args.conv_kernels) == len(args.conv_strides), "--conv-* differ in length")
-        self.precision = args.precision
+        self.precision, self.motion = args.precision, args.motion
         self.pixels = RunningMoments(args.screen_size, args.screen_size) if args.normalize_steps else None
         self.layers = nn.Sequential()
         channels, side = args.frame_stack, args.screen_size
@@ -258,6 +264,9 @@ class Encoder(nn.Module):
         inputs = frames.to(torch.float32, copy=True)
         if self.pixels is None:
             inputs /= 255
+        elif self.motion:  # A faint ball then counts as much as a bright wall. No deviation is below 8 grey levels.
+            inputs.sub_(self.pixels.mean).div_(2 * (self.pixels.variance + 8**2).sqrt())
+            inputs = torch.cat([inputs.diff(dim=1), inputs[:, -1:]], dim=1)
         else:  # Without its background, a game is the few pixels that move.
             inputs.sub_(self.pixels.mean).div_(4 * self.pixels.variance.mean().sqrt().clamp(min=1))
         with autocast(self.precision, inputs):  # Channels last is quickest for convolutions, but not for the above.
@@ -282,10 +291,15 @@ class Head(nn.Module):
         self.hidden = linear(size, args.hidden_size * (1 + args.dueling))  # both streams in one product
         self.advantage = linear(args.hidden_size, math.prod(outputs) * num_actions)
         self.value = linear(args.hidden_size, math.prod(outputs)) if args.dueling else nn.Identity()
+        self.norm: nn.Module = nn.Identity()
+        if args.layer_norm:
+            self.norm = nn.LayerNorm(self.hidden.out_features, elementwise_affine=False)
+            for layer in [self.advantage, self.value][: 1 + args.dueling]:
+                cast(Tensor, layer.weight).detach().mul_(0.1)  # Normalised units are large; first values should not be.
 
     def forward(self, features: Tensor) -> Tensor:
         with autocast(self.precision, features):
-            hidden = self.hidden(features).relu().float()
+            hidden = self.norm(self.hidden(features).float()).relu()
         if not self.dueling:
             return self.advantage(hidden).unflatten(-1, self.shape)
         for_value, for_advantage = hidden.chunk(2, dim=-1)
@@ -355,12 +369,14 @@ def double_q_target(
 
 def compute_loss(args: Args, agent: Agent, target: Agent, batch: "Batch") -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """The loss to minimise, each transition's error [B] for its priority, and values to log."""
-    q = agent.q_values(agent.encoder(batch.observation)).gather(1, batch.action[:, None]).squeeze(1)
+    features = agent.encoder(batch.observation)
+    q = agent.q_values(features).gather(1, batch.action[:, None]).squeeze(1)
 
     with torch.no_grad():
         next_q_target = target.q_values(target.encoder(batch.next_observation))
         next_q_online = agent.q_values(agent.encoder(batch.next_observation)) if args.double_q else next_q_target
-        targets = double_q_target(batch.reward, batch.discount, next_q_online, next_q_target)
+        reward = batch.reward - action_gap(args, agent, features, batch.action)
+        targets = double_q_target(reward, batch.discount, next_q_online, next_q_target)
 
     losses = F.huber_loss(q, targets, reduction="none") if args.huber else (q - targets).square()
     logged = {"td_loss": losses.mean(), "q_values": q.mean()}
@@ -421,6 +437,17 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
             replay.add(step)
             run.record(step)
         return run.finish()
+
+
+# ==== Advantage learning ====
+
+
+def action_gap(args: Args, agent: Agent, features: Tensor, action: Tensor) -> Tensor | float:
+    """What to take off each reward [B], so that the best action's lead outgrows the noise (Bellemare et al. 2016)."""
+    if not args.advantage_learning:
+        return 0.0
+    q = agent.q_values(features)
+    return args.advantage_learning * (q.amax(dim=1) - q.gather(1, action[:, None]).squeeze(1)).clamp(max=1)
 
 
 # ==== Augmentation ====

@@ -15,6 +15,7 @@ target is the next state's distribution, moved by reward and discount and shared
 Departures: a priority is the cross-entropy, not the KL divergence; play is random until learning starts; the noise is
 not drawn again to choose the next action; evaluation plays 30 games, without the layers' noise.
 On a GPU that has bfloat16 the wide layers run in it, unless `--precision fp32`.
+The fast preset is our own, with a small network on 42x42 frames, prioritized 3-step replay and advantage learning.
 
     python algos/rainbow_atari.py --env-id PongNoFrameskip-v4 --preset fast
     python algos/rainbow_atari.py --evaluate runs/<run>/model.pt --capture-video 1
@@ -107,13 +108,16 @@ class Args:
     feature_size: Annotated[int, pydantic.Field(ge=0, le=16_384)] = 0  # a layer-normed projection's size; 0: none
     hidden_size: Size = 512  # hidden units of the layer after the convolutions
     normalize_steps: NonNegativeInt = 0  # standardise pixels by this many first steps; 0: divide by 255
+    motion: bool = False  # with --normalize-steps, scale each pixel apart, and see the changes between frames
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # of the wide layers; auto: bf16 on a GPU that has it
+    layer_norm: bool = False  # normalise the head's hidden layer, which keeps its units alive
     dueling: bool = True  # separate value and advantage streams in the head
     noisy: bool = True  # explore by noisy layers, not by epsilon
     noisy_sigma: PositiveFloat = 0.5  # initial scale of the noisy layers' noise
 
     # The distribution
-    num_atoms: Annotated[int, pydantic.Field(ge=2, le=1024)] = 51  # evenly spaced returns that have a probability
+    num_atoms: Annotated[int, pydantic.Field(ge=2, le=1024)] = 51  # returns that have a probability
+    even_atoms: bool = True  # else the atoms lie close near 0, and further apart as returns grow
     v_min: float = -10.0  # the lowest return that the distribution can hold
     v_max: float = 10.0  # the highest return that the distribution can hold
 
@@ -121,6 +125,7 @@ class Args:
     gamma: Fraction = 0.99  # discount factor of future rewards
     n_step: Size = 3  # rewards summed before bootstrapping
     double_q: bool = True  # the online network picks the next action
+    advantage_learning: Fraction = 0.0  # lower an action's target by this share of its gap to the best action
     learning_rate: NonNegativeFloat = 6.25e-5  # Adam's learning rate
     anneal_fraction: Fraction = 0.0  # last part of the run, over which the learning rate falls to 0
     adam_eps: PositiveFloat = 1.5e-4  # Adam's epsilon
@@ -181,7 +186,7 @@ PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast",
-        total_timesteps=600_000,
+        total_timesteps=800_000,
         num_envs=16,
         screen_size=42,
         conv_filters=(16, 32, 32),
@@ -189,13 +194,14 @@ PRESETS = {
         conv_strides=(2, 2, 2),
         feature_size=256,
         hidden_size=128,
-        normalize_steps=4_000,
+        normalize_steps=800_000,
+        motion=True,
+        layer_norm=True,
         dueling=True,
-        gamma=0.97,
         n_step=3,
-        double_q=True,
-        learning_rate=4e-4,
-        anneal_fraction=0.3,
+        advantage_learning=0.8,
+        learning_rate=6e-4,
+        anneal_fraction=0.5,
         adam_eps=1e-5,
         batch_size=64,
         buffer_size=200_000,
@@ -204,15 +210,16 @@ PRESETS = {
         train_frequency=16,
         target_network_frequency=1_000,
         prioritized=True,
-        end_e=0.02,
+        end_e=0.005,
         exploration_steps=30_000,
         eval_every=0,
         eval_episodes=20,
         threads=1,
         compile=True,
         noisy_sigma=0.1,
-        v_min=-4.0,
-        v_max=4.0,
+        even_atoms=False,
+        v_min=-100.0,  # No return of clipped rewards is larger at this gamma.
+        v_max=100.0,
         priority_error="means",
     ),
     "100k": Args(  # data-efficient Rainbow (van Hasselt et al. 2019, arXiv 1906.05243), as in Kaixhin/Rainbow
@@ -238,7 +245,8 @@ PRESETS = {
     ),
 }
 # --init-from takes these from its model: they change what weights mean, though not their shapes.
-ACTING = {"frame_stack", "screen_size", "action_repeat", "conv_strides", "normalize_steps", "v_min", "v_max"}
+ACTING = {"frame_stack", "screen_size", "action_repeat", "conv_strides", "normalize_steps", "motion"}
+ACTING |= {"layer_norm", "even_atoms", "v_min", "v_max"}
 # --resume may change these, besides the length and the evaluation.
 ADJUSTABLE = {"learning_rate", "anneal_fraction", "max_grad_norm", "train_frequency", "target_network_frequency"}
 ADJUSTABLE |= {"gradient_steps", "start_e", "end_e", "exploration_steps"}
@@ -248,7 +256,7 @@ def idle_flags(args: Args) -> dict[str, bool]:
     """Whether each of these flags does nothing, given the others."""
     idle = dict.fromkeys(["priority_alpha", "priority_beta", "priority_error"], not args.prioritized)
     idle |= dict.fromkeys(["start_e", "exploration_steps"], args.noisy or bool(args.init_from))
-    return idle | {"end_e": args.noisy, "noisy_sigma": not args.noisy}
+    return idle | {"end_e": args.noisy, "noisy_sigma": not args.noisy, "motion": not args.normalize_steps}
 
 
 # ==== Encoder ====
@@ -260,7 +268,7 @@ class Encoder(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         require(len(args.conv_filters) == len(args.conv_kernels) == len(args.conv_strides), "--conv-* differ in length")
-        self.precision = args.precision
+        self.precision, self.motion = args.precision, args.motion
         self.pixels = RunningMoments(args.screen_size, args.screen_size) if args.normalize_steps else None
         self.layers = nn.Sequential()
         channels, side = args.frame_stack, args.screen_size
@@ -281,6 +289,9 @@ class Encoder(nn.Module):
         inputs = frames.to(torch.float32, copy=True)
         if self.pixels is None:
             inputs /= 255
+        elif self.motion:  # A faint ball then counts as much as a bright wall. No deviation is below 8 grey levels.
+            inputs.sub_(self.pixels.mean).div_(2 * (self.pixels.variance + 8**2).sqrt())
+            inputs = torch.cat([inputs.diff(dim=1), inputs[:, -1:]], dim=1)
         else:  # Without its background, a game is the few pixels that move.
             inputs.sub_(self.pixels.mean).div_(4 * self.pixels.variance.mean().sqrt().clamp(min=1))
         with autocast(self.precision, inputs):  # Channels last is quickest for convolutions, but not for the above.
@@ -305,10 +316,15 @@ class Head(nn.Module):
         self.hidden = linear(size, args.hidden_size * (1 + args.dueling))  # both streams in one product
         self.advantage = linear(args.hidden_size, math.prod(outputs) * num_actions)
         self.value = linear(args.hidden_size, math.prod(outputs)) if args.dueling else nn.Identity()
+        self.norm: nn.Module = nn.Identity()
+        if args.layer_norm:
+            self.norm = nn.LayerNorm(self.hidden.out_features, elementwise_affine=False)
+            for layer in [self.advantage, self.value][: 1 + args.dueling]:
+                cast(Tensor, layer.weight).detach().mul_(0.1)  # Normalised units are large; first values should not be.
 
     def forward(self, features: Tensor) -> Tensor:
         with autocast(self.precision, features):
-            hidden = self.hidden(features).relu().float()
+            hidden = self.norm(self.hidden(features).float()).relu()
         if not self.dueling:
             return self.advantage(hidden).unflatten(-1, self.shape)
         for_value, for_advantage = hidden.chunk(2, dim=-1)
@@ -353,6 +369,12 @@ class Agent(nn.Module):
         self.head = Head(args, self.encoder.size, num_actions, args.num_atoms)
         require(args.v_min < args.v_max, "--v-min must be below --v-max")
         self.atoms = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.num_atoms))
+        if not args.even_atoms:
+            spaced = torch.linspace(math.asinh(args.v_min), math.asinh(args.v_max), args.num_atoms)
+            self.atoms.copy_(spaced.sinh())
+            # Far atoms start unlikely, or their noise would drown the first rewards.
+            bias = cast(Tensor, (self.head.value if args.dueling else self.head.advantage).bias)
+            bias.detach().view(args.num_atoms, -1).sub_(3 * spaced.abs()[:, None])
 
     def logits(self, features: Tensor) -> Tensor:
         """The logits [B, N, A] of the return's being each atom."""
@@ -374,11 +396,12 @@ class Agent(nn.Module):
 def project(
     returns: Tensor,  # [B, M]
     probabilities: Tensor,  # [B, M], of those returns
-    atoms: Tensor,  # [N], evenly spaced
+    atoms: Tensor,  # [N], rising
 ) -> Tensor:  # [B, N]
     """Share each return's probability between the two nearest atoms (Bellemare et al. 2017, eq. 7)."""
-    distances = (returns.clamp(atoms[0], atoms[-1])[:, None, :] - atoms[:, None]).abs()  # [B, N, M]
-    shares = (1 - distances / (atoms[1] - atoms[0])).clamp(min=0)
+    offsets = returns.clamp(atoms[0], atoms[-1])[:, None, :] - atoms[:, None]  # [B, N, M]
+    gaps = F.pad(atoms.diff(), (1, 1), value=1.0)[:, None]  # No return lies beyond an end, so any gap does there.
+    shares = (1 - offsets.abs() / torch.where(offsets < 0, gaps[:-1], gaps[1:])).clamp(min=0)
     return (shares * probabilities[:, None, :]).sum(dim=2)
 
 
@@ -394,7 +417,8 @@ def compute_loss(args: Args, agent: Agent, target: Agent, batch: "Batch") -> tup
         else:
             next_action = target.q_values(next_features).argmax(dim=1)
         next_probabilities = of_action(target.logits(next_features), next_action).softmax(dim=1)
-        returns = batch.reward[:, None] + batch.discount[:, None] * agent.atoms
+        reward = batch.reward - action_gap(args, agent, features, batch.action)
+        returns = reward[:, None] + batch.discount[:, None] * agent.atoms
         targets = project(returns, next_probabilities, agent.atoms)
 
     losses = -(targets * log_probabilities).sum(dim=1)
@@ -462,6 +486,17 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
             replay.add(step)
             run.record(step)
         return run.finish()
+
+
+# ==== Advantage learning ====
+
+
+def action_gap(args: Args, agent: Agent, features: Tensor, action: Tensor) -> Tensor | float:
+    """What to take off each reward [B], so that the best action's lead outgrows the noise (Bellemare et al. 2016)."""
+    if not args.advantage_learning:
+        return 0.0
+    q = agent.q_values(features)
+    return args.advantage_learning * (q.amax(dim=1) - q.gather(1, action[:, None]).squeeze(1)).clamp(max=1)
 
 
 # ==== Augmentation ====

@@ -98,6 +98,8 @@ def test_training_computes_what_the_release_did(script, release, monkeypatch, ca
         pytest.skip("the first release lacks this script")
     released = script.released(release)
     options = stateful(script, **{"weigh_targets": False} if script.name == "fqf_atari" else {})
+    if script.name == "rainbow_atari":  # Gaps of exactly 0.5, since the release took the first gap for all.
+        options |= {"num_atoms": 21, "v_min": -5.0, "v_max": 5.0}
     plain = options | {name: False for name in ("normalize_observations", "normalize_rewards") if name in options}
     options = plain if release == "06c7a27" else options  # PPO's --normalize-observations was wrong in that release.
     known = vars(released.module.Args())

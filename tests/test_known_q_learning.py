@@ -1,13 +1,14 @@
 """Known answers for Q-learning's switches and for the distributional losses."""
 
 import copy
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import toys
-from harness import ATARI_Q, QUANTILE, logged
+from harness import ATARI, ATARI_Q, QUANTILE, logged
 
 pytestmark = pytest.mark.scripts(*ATARI_Q)
 scalar_heads = pytest.mark.scripts(*QUANTILE, "ddqn_atari")
@@ -319,6 +320,7 @@ def test_plateau(script):
 def test_projection_keeps_mass_and_mean(script, seed):
     torch.manual_seed(seed)
     atoms = torch.linspace(-10 * torch.rand(()), 10 * torch.rand(()), int(torch.randint(2, 60, ())))
+    atoms = (atoms / 4).sinh() if seed % 2 else atoms
     returns, probabilities = 6 * torch.randn(8, 30), torch.randn(8, 30).softmax(dim=1)
     returns[:, :10] = atoms[torch.randint(len(atoms), (8, 10))]
     found = script.module.project(returns, probabilities, atoms)
@@ -347,6 +349,59 @@ def test_probabilities_of_a_lottery(script, dueling):
     run = script.train("Lottery", {"chance": 0.3}, num_atoms=3, v_min=0.0, v_max=1.0, dueling=dueling)
     logits = run.agent.logits(run.agent.encoder(torch.from_numpy(run.observations(0))))
     assert logits[0].softmax(dim=0).mean(dim=1).tolist() == pytest.approx([0.7, 0, 0.3], abs=0.04)
+
+
+@pytest.mark.scripts("rainbow_atari")
+@pytest.mark.parametrize("dueling", [False, True])
+def test_rainbows_fast_atoms_hold_any_return_and_start_near_zero(script, dueling):
+    args = replace(script.module.PRESETS["fast"], dueling=dueling)
+    agent, largest = script.module.Agent(args, 3), 1 / (1 - args.gamma)
+    assert agent.atoms[[0, -1]].tolist() == pytest.approx([-largest, largest], rel=1e-5)
+    assert agent.atoms[agent.atoms.abs() < 1].diff().max() < 0.3
+    probabilities = agent.logits(torch.rand(5, agent.encoder.size)).softmax(dim=1)
+    assert probabilities[:, agent.atoms.abs() > 5].sum(dim=1).max() < 0.01
+
+
+@scalar_heads
+@pytest.mark.parametrize(
+    ("values", "lowered"), [([1.0, 1.5], 0.4), ([1.0, 0.5], 0.0), ([1.0, 9.0], 0.8)], ids=["worse", "best", "clipped"]
+)
+def test_advantage_learning_lowers_the_target_of_a_worse_action(script, values, lowered):
+    agent = script.agent(advantage_learning=0.8, dueling=False)
+    target = copy.deepcopy(agent)
+    set_values(agent.head.advantage, values)
+    set_values(target.head.advantage, [5.0, 5.0])
+    found = 1 + script.module.compute_loss(agent.args, agent, target, batch_of(script, 1))[1]
+    assert found.item() == pytest.approx(0.9 * 5 - lowered)
+
+
+@pytest.mark.scripts("rainbow_atari")
+def test_advantage_learning_moves_rainbows_whole_distribution(script):
+    """The action taken is worth 1, the other 2, and the next state 2."""
+    options = dict(num_atoms=3, v_min=0.0, v_max=2.0, priority_error="means")
+    agent = script.agent(advantage_learning=0.3, dueling=False, **options)
+    set_values(agent.head.advantage, [0.0, 0.0, 50.0, 0.0, 0.0, 50.0])
+    error = script.module.compute_loss(agent.args, agent, copy.deepcopy(agent), batch_of(script, 1))[1]
+    assert error.item() == pytest.approx(0.9 * 2 - 0.3 - 1)
+
+
+def test_layer_norm_keeps_hidden_units_firing(script):
+    for layer_norm in (False, True):
+        head = script.agent(layer_norm=layer_norm, noisy=False).head
+        head.hidden.bias.detach().sub_(100)
+        first, second = head(torch.rand(2, head.hidden.in_features))
+        assert torch.equal(first, second) != layer_norm
+
+
+@pytest.mark.scripts(*ATARI)
+def test_motion_scales_each_pixel_and_gives_changes_then_the_last_frame(script):
+    encoder = script.agent(normalize_steps=10, motion=True, frame_stack=3).encoder
+    encoder.layers = torch.nn.Identity()
+    encoder.pixels.mean.fill_(20)
+    encoder.pixels.variance.zero_()[0, 0] = 15**2
+    inputs = encoder(torch.tensor([20, 36, 4], dtype=torch.uint8).view(1, 3, 1, 1).expand(1, 3, 8, 8))
+    assert inputs[0, :, 1, 1].tolist() == pytest.approx([1, -2, -1])
+    assert inputs[0, :, 0, 0].tolist() == pytest.approx([8 / 17, -16 / 17, -8 / 17])
 
 
 @pytest.mark.scripts("pqn_atari")
