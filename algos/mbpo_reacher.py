@@ -17,7 +17,7 @@ less model data than the paper; a real step is held out for good, so that refits
 model's loss weighs the reward as much as all state dimensions together (see `--model-loss-weights`).
 
     python algos/mbpo_reacher.py --preset fast
-    python algos/mbpo_reacher.py --preset mujoco --env-id Hopper-v5
+    python algos/mbpo_reacher.py --preset fast --env-id Hopper-v5 --total-timesteps 15_000
     python algos/mbpo_reacher.py --evaluate runs/<run>/model.pt --capture-video 10
 """
 
@@ -104,12 +104,14 @@ class Args:
     # the normalisers keep every value seen within about this size; None: no such limit, as in CleanRL
     normalize_range: PositiveFloat | None = field(default=5.0, metadata={"before": None})
     log_std_range: tuple[float, float] = (-7.0, 2.0)  # bounds of the policy's log standard deviation
-    gamma: Fraction = 0.995  # discount factor of future rewards
+    gamma: Fraction | None = 0.995  # discount factor; None: 1 - 5 / the time limit, from 0.95 to 0.99
+    pessimistic: bool = True  # targets trust the lower critic; else their mean
     tau: Fraction = 0.005  # share of the critics mixed into their targets at each update
     alpha: NonNegativeFloat = 0.2  # the temperature: weight of the policy's entropy
     autotune: bool = True  # tune the temperature toward --target-entropy
     target_entropy: float | None = None  # the policy's wanted entropy; None: --entropy-per-action for each dimension
     entropy_per_action: float = -1.0  # without --target-entropy, the wanted entropy of each dimension of the action
+    entropy_drop: NonNegativeFloat = 0.0  # how far each dimension's wanted entropy falls over --anneal-fraction
     learning_rate: NonNegativeFloat = 3e-4  # Adam's learning rate for the actor
     q_lr: NonNegativeFloat = 3e-4  # Adam's learning rate for the critics
     alpha_lr: NonNegativeFloat = 3e-4  # Adam's learning rate for the temperature
@@ -140,6 +142,7 @@ class Args:
     # Rollouts in the model
     rollout_frequency: PositiveInt = 6  # steps between rounds of model rollouts
     num_rollouts: Rows = 10  # model rollouts in a round
+    rollout_noise: NonNegativeFloat = 0.0  # noise on a rollout's actions has a random deviation, up to this
     rollout_length: tuple[PositiveInt, PositiveInt] = (1, 4)  # a model rollout's steps, at a schedule's start and end
     model_ratio: tuple[Fraction, Fraction] = (0.15, 0.3)  # model's share of a batch, at its schedule's start and end
     schedule_start: NonNegativeInt = 0  # step at which --rollout-length and --model-ratio start to change
@@ -185,32 +188,38 @@ PRESETS = {
         num_envs=1,
         learning_starts=250,
         buffer_size=100_000,
+        activation="SiLU",
         layer_norm=True,
         normalize_observations=True,
         normalize_rewards=True,
         reward_gain=10.0,
-        gamma=0.95,
+        gamma=None,
+        pessimistic=False,
         tau=0.02,
         alpha=0.05,
-        entropy_per_action=-0.75,
+        entropy_drop=2.5,
         learning_rate=2e-3,
         q_lr=3e-3,
         alpha_lr=1e-3,
         anneal_fraction=0.5,
+        batch_size=128,
         train_frequency=1,
         gradient_steps=12,
-        model_hidden_sizes=(128, 128),
+        model_hidden_sizes=(200, 200),
         normalize_targets=True,
         nll_beta=0.5,
+        model_loss_weights=(2.0, 1.0, 4.0),
         model_frequency=250,
         model_epochs=15,
         model_batch_size=128,
-        model_lr=4e-3,
+        model_lr=3e-3,
+        model_weight_decay=1e-5,
         rollout_frequency=10,
-        num_rollouts=200,
-        rollout_length=(10, 10),
-        model_ratio=(0.95, 0.95),
-        model_buffer_size=100_000,
+        num_rollouts=500,
+        rollout_noise=0.3,
+        rollout_length=(6, 6),
+        model_ratio=(0.9, 0.9),
+        model_buffer_size=200_000,
         eval_every=0,
         log_every=250,
     ),
@@ -268,6 +277,7 @@ def idle_flags(args: Args) -> dict[str, bool]:
     idle = {name: not any(args.model_ratio) for name in vars(args) if re.match("model_(?!ratio)|.*rollout", name)}
     idle["reward_gain"] = not args.normalize_rewards
     idle["entropy_per_action"] = not args.autotune or args.target_entropy is not None
+    idle["entropy_drop"] = not (args.autotune and args.anneal_fraction)
     return idle | dict.fromkeys(["target_entropy", "alpha_lr"], not args.autotune)
 
 
@@ -442,6 +452,9 @@ def roll_out(args: Args, agent: Agent, observations: Tensor, length: int) -> tup
     model, steps, disagreements = agent.model, [], []
     for _ in range(length):
         actions, _ = agent.sample(observations)
+        if args.rollout_noise:  # Mistakes are free here, and show the critics what other actions are worth.
+            deviations = args.rollout_noise * torch.rand_like(actions[:, :1])
+            actions = (actions + deviations * torch.randn_like(actions)).clamp(-1, 1)
         means, log_stds, logits = model(torch.cat([observations, actions], dim=1))
         chosen = model.elites[torch.randint(len(model.elites), (len(actions),))], torch.arange(len(actions))
         drawn = (means[chosen] + log_stds[chosen].exp() * torch.randn_like(means[0])) * model.target_std
@@ -472,7 +485,8 @@ def sac_update(args: Args, agent: Agent, target: nn.Module, optimizers: dict[str
         alpha = args.alpha * (agent.log_alpha_factor * args.autotune).exp()
         next_action, next_log_prob = agent.sample(batch.next_observation)
         next_q = agent.q_values(target, batch.next_observation, next_action)
-        targets = soft_target(batch, next_q, next_log_prob, alpha, args.gamma)
+        next_q = next_q if args.pessimistic else next_q.mean(dim=0, keepdim=True)
+        targets = soft_target(batch, next_q, next_log_prob, alpha, cast(float, args.gamma))
     q = agent.q_values(agent.critics, batch.observation, batch.action)
     critic_loss = (q - targets).square().mean(dim=1).sum() / 2
     optimizers["critics"].minimize(critic_loss)
@@ -484,7 +498,9 @@ def sac_update(args: Args, agent: Agent, target: nn.Module, optimizers: dict[str
     entropy = -log_prob.detach().mean()
     if args.autotune:
         wanted = args.entropy_per_action * len(agent.low) if args.target_entropy is None else args.target_entropy
-        optimizers["alpha"].minimize(agent.log_alpha_factor * (entropy - wanted))
+        annealed = 1 - optimizers["actor"].rate / args.learning_rate if args.learning_rate else 0
+        drop = args.entropy_drop * len(agent.low) * annealed
+        optimizers["alpha"].minimize(agent.log_alpha_factor * (entropy - (wanted - drop)))
     with torch.no_grad():
         for slow, fast in zip(target.parameters(), agent.critics.parameters(), strict=True):
             slow.lerp_(fast, args.tau)
@@ -492,8 +508,16 @@ def sac_update(args: Args, agent: Agent, target: nn.Module, optimizers: dict[str
     return {"entropy": entropy} | {name: value.detach() for name, value in logged.items()}
 
 
+def suited_gamma(args: Args) -> float:
+    """A horizon of a fifth of the time limit, but of 20 to 100 steps."""
+    with make_env(args) as env:
+        limit = (env.spec and env.spec.max_episode_steps) or math.inf
+    return min(max(1 - 5 / limit, 0.95), 0.99)
+
+
 def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback | None = None) -> dict[str, Any]:
     args, agent = prepare(args, env_factory)
+    gamma = suited_gamma(args) if args.gamma is None else args.gamma
     target = copy.deepcopy(agent.critics).requires_grad_(False)
     optimizers = {
         "actor": Adam(agent.actor.parameters(), args.learning_rate, max_norm=args.max_grad_norm),
@@ -537,6 +561,7 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
     checkpointed = {"agent": agent, "target": target, "optimizers": optimizers, "model_optimizer": model_optimizer}
     checkpointed |= {"real": vars(real), "imagined": vars(imagined), "rng": rng, "discounted": discounted, "envs": envs}
     with closing(envs), open_run(args, checkpointed, callback) as run:
+        args.gamma = gamma  # The stored settings keep a None, so that they suit another task too.
         tune_cpu(agent)
         optimizers["alpha"].rate.fill_(args.alpha_lr)  # as --resume may change these two
         model_optimizer.param_groups[0]["lr"] = args.model_lr
