@@ -1,5 +1,6 @@
 """Known answers for MBPO's model and for SAC."""
 
+import copy
 import math
 
 import pytest
@@ -36,6 +37,17 @@ def test_ensemble_learns_mean_noise_and_termination(script, changes):
 
     longer, _ = script.module.roll_out(agent.args, agent, states, 2)
     assert len(longer.reward) == 6000 - longer.terminated[:3000].sum(), "Rollouts go on past a termination."
+
+
+def test_rollout_noise_reaches_the_model_and_keeps_the_bounds(script):
+    agent, states, _ = fitted(script, rollout_noise=0.3)
+    agent.sample = lambda observations: (torch.zeros(len(observations), 1), None)
+    steps, _ = script.module.roll_out(agent.args, agent, states, 1)
+    assert steps.action.std().item() == pytest.approx(0.3 / math.sqrt(3), rel=0.1), "Deviations are uniform to 0.3."
+    slope = ((steps.next_observation - steps.observation)[:, :7] * steps.action).mean() / steps.action.square().mean()
+    assert slope.item() == pytest.approx(0.1, abs=0.03), "The model was not given the action that is stored."
+    agent.args.rollout_noise = 5.0
+    assert script.module.roll_out(agent.args, agent, states, 1)[0].action.abs().max() == 1
 
 
 def test_only_elites_roll_out(script):
@@ -111,6 +123,34 @@ def test_soft_target(script):
         batch, torch.tensor([[2.0, 2.0], [3.0, 3.0]]), torch.tensor([-1.0, -1.0]), 0.5, 0.9
     )
     assert found.tolist() == pytest.approx([1 + 0.9 * 2.5, 1]), "Take the lower critic, and add alpha times entropy."
+
+
+@pytest.mark.parametrize(("pessimistic", "target"), [(True, 0.9 * 2), (False, 0.9 * 3)])
+def test_targets_take_the_lower_critic_or_the_mean(script, pessimistic, target):
+    agent, module = script.agent(pessimistic=pessimistic), script.module
+    agent.critics[-1].weight.data.zero_(), agent.critics[-1].bias.data.zero_()
+    optimizers = {name: module.Adam(getattr(agent, name).parameters(), 0.0) for name in ("actor", "critics")}
+    targets = copy.deepcopy(agent.critics)
+    targets[-1].bias.data.copy_(torch.tensor([2.0, 4.0]).view(2, 1, 1))
+    states, zeros = torch.randn(5, 8), torch.zeros(5)
+    batch = module.Transitions(states, zeros[:, None], zeros, states, zeros)
+    losses = module.sac_update(agent.args, agent, targets, optimizers, batch)
+    assert losses["critic_loss"].item() == pytest.approx(target**2)
+
+
+@pytest.mark.parametrize(("env_id", "gamma"), [("Reacher-v5", 0.95), ("Pendulum-v1", 0.975), ("Hopper-v5", 0.99)])
+def test_gamma_follows_the_time_limit(script, env_id, gamma, monkeypatch):
+    seen, target = [], script.module.soft_target
+    monkeypatch.setattr(script.module, "soft_target", lambda *inputs: seen.append(inputs[-1]) or target(*inputs))
+    run = script.train(None, env_id=env_id, gamma=None, total_timesteps=108, eval_episodes=1, eval_max_steps=1)
+    assert seen[-1] == pytest.approx(gamma) and run.agent.args.gamma is None
+
+
+def test_the_wanted_entropy_drops_as_the_rates_fall(script):
+    plain = {"alpha": 0.2, "autotune": True, "alpha_lr": 0.03, "model_ratio": (0.0, 0.0), "gradient_steps": 2}
+    run = script.train("Aim", target_entropy=-0.3, entropy_drop=1.0, learning_rate=1e-2, **plain)
+    entropies = logged(run.folder, "losses/entropy")
+    assert entropies[4] == pytest.approx(-0.3, abs=0.25) and entropies[-1] == pytest.approx(-1.3, abs=0.35)
 
 
 @with_sac
