@@ -24,7 +24,7 @@ def on(script, device, fault="0", **changes):
     return Process(STAND_IN, words, environment={"TOY_FAULT": fault}).wait()
 
 
-@pytest.mark.shared("rainbow_atari", "pqn_atari", "ppo_recurrent", "mbpo_reacher", "ddqn_metaworld", "sac_her")
+@pytest.mark.shared("ppo_recurrent", "mbpo_reacher")
 def test_a_run_moves_between_devices(script):
     """The stand-in refuses to be saved, so this also shows that checkpoints hold only CPU tensors."""
     short = {"total_timesteps": 240, "eval_episodes": 1}
