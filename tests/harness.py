@@ -35,7 +35,7 @@ ALL = (*ATARI, *FLAT)
 ONE_OF_EACH = ("fqf_atari", "ppo_lunarlander", "mbpo_reacher", "ddqn_metaworld")
 RELEASED = (*ONE_OF_EACH, "iqn_atari", "qrdqn_atari", "ddqn_atari", "a2c_atari")
 RELEASE = "06c7a27"
-STORED = tuple(name for name in ALL if name not in ("ppo_recurrent", "sac_her", *XQC))  # those that a release has had
+STORED = tuple(name for name in ALL if name not in ("ppo_recurrent", "sac_her", *XQC))  # those that wrote format 1
 RUNTIME = "# ==== Runtime"
 
 COMMON = dict(seed=1, gamma=0.9, eval_every=0, eval_episodes=4, log_every=100, device="cpu", threads=1, compile=False)

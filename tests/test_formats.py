@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from harness import RELEASED, ROOT, STORED, Script, contents, curves, logged, warned
+from harness import ALL, RELEASED, ROOT, STORED, Script, contents, curves, logged, warned
 from test_resume import settings as stateful
 
 from onefile_rl import runs, upgrade
 
 FIXTURES = ROOT / "tests" / "fixtures"
-RELEASES = (FIXTURES, FIXTURES / "0.2.0")  # a script's run is with the release that first had it
+RELEASES = (FIXTURES, *sorted(FIXTURES.glob("[0-9]*")))  # a script's run of format 1 is with the first that had it
 WITH_STATE = sorted(run for kind in ("*/paused/*", "*/finished/*") for run in FIXTURES.glob(kind))
 SHOWN = {"PRESETS", "Agent", "Agent.act", "Agent.value", "train", "make_env", "describe_env", "base_env"}
 SHOWN |= {"compute_loss", "update_critics", "update_actor", "sac_update", "model_loss", "Adam", "Adam.minimize"}
@@ -91,7 +91,8 @@ def test_upgrade_refuses_what_it_cannot_read_and_leaves_models_alone(tmp_path, c
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("release", [pytest.param("06c7a27", marks=pytest.mark.shared("mbpo_reacher")), "fb233b4"])
+@pytest.mark.shared("rainbow_atari", "a2c_atari", "mbpo_reacher", "sac_mujoco", "dqn_cartpole", "ddqn_metaworld")
+@pytest.mark.parametrize("release", [pytest.param("06c7a27", marks=pytest.mark.slow), "fb233b4"])
 def test_training_computes_what_the_release_did(script, release, monkeypatch, capsys):
     """Left out are FQF's corrected targets, and the normalisers, which now round in another way."""
     if release == "06c7a27" and script.name not in RELEASED:
@@ -140,18 +141,24 @@ def test_a_released_model_keeps_its_observation(script):
     assert replace(then, script=script).score()["returns"] == pytest.approx(then.result["returns"])
 
 
+def parameters_of(item):
+    named = [each for each in inspect.signature(item).parameters.values() if each.kind != each.VAR_KEYWORD]
+    return [each.name + "=" * (each.default is not each.empty) for each in named]
+
+
+@pytest.mark.scripts(*ALL)
 def test_the_names_that_the_manual_showed_keep_their_arguments(script):
     pairs = [pair for names in promised(script, "interface.json") for pair in names.items() if pair[0] in SHOWN]
     assert len(pairs) > 15
     for name, parameters in pairs:
         item = functools.reduce(getattr, name.split("."), script.module)
         if parameters is not None:
-            today = [each for each in inspect.signature(item).parameters.values() if each.kind != each.VAR_KEYWORD]
-            found = [each.name + "=" * (each.default is not each.empty) for each in today]
+            found = parameters_of(item)
             assert found[: len(parameters)] == parameters, name
             assert all(each.endswith("=") for each in found[len(parameters) :]), f"{name} needs a new argument"
 
 
+@pytest.mark.scripts(*ALL)
 def test_flags_and_their_reference_defaults_are_kept(script):
     for released in promised(script, "flags.json"):
         corrected = {"keep_checkpoint": True, "weigh_targets": True}  # The old defaults lost state, or were wrong.
