@@ -515,6 +515,8 @@ class Replay:
 
 
 def make_env(args: Args, evaluation: bool = False, film: bool = False) -> gym.Env:
+    if args.env_id.startswith("gymnasium_robotics:"):
+        require(importlib.util.find_spec("gymnasium_robotics"), "this task needs `pip install gymnasium-robotics`")
     env = base_env(args, film)
     # Add wrappers here. One that changes the reward must change `compute_reward` too.
     parts = dict(env.observation_space) if isinstance(env.observation_space, gym.spaces.Dict) else {}

@@ -1,5 +1,7 @@
 """Known answers for hindsight replay."""
 
+import sys
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -96,3 +98,9 @@ def test_episodes_in_which_nothing_moves_are_replayed_less(script):
 def test_an_environment_without_goals_is_refused(script, capsys):
     code, error = script.main(script.flags(None, env_id="Pendulum-v1"), capsys)
     assert (code, "sac_mujoco.py" in error) == (2, True)
+
+
+def test_the_default_task_says_what_to_install(script, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "gymnasium_robotics", None)
+    code, error = script.main(["--log-dir", script.log_dir], capsys)
+    assert (code, "pip install gymnasium-robotics" in error) == (2, True), error
