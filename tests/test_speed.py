@@ -60,3 +60,11 @@ def test_a_race_ends_at_the_first_evaluation_with_the_score(runner, score, reach
     races.main("CartPole-v1", runner, "1")
     outcome = json.loads(capsys.readouterr().out)
     assert outcome["reached"] is reached and outcome["evaluating"] > 0
+
+
+def test_a_race_times_the_compiled_script(monkeypatch, capsys):
+    graphs, race = [], replace(races.RACES["CartPole-v1"], score=8, eval_every=2_100)
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graphs.append(1) or graph)
+    monkeypatch.setitem(races.RACES, "CartPole-v1", race)
+    races.main("CartPole-v1", "dqn_cartpole", "1")
+    assert graphs and "uncompiled" not in capsys.readouterr().err

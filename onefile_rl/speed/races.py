@@ -5,7 +5,6 @@ python -m onefile_rl.speed.races ENV RUNNER SEED
 
 import importlib
 import json
-import runpy
 import sys
 import tempfile
 import time
@@ -16,6 +15,7 @@ from typing import Any
 import gymnasium as gym
 import torch
 
+from onefile_rl.check import load_script
 from onefile_rl.scripts import ALGOS
 from onefile_rl.speed.libraries import PACKAGES
 
@@ -98,11 +98,11 @@ class Judge:
 
 
 def run_script(name: str, env_id: str, seed: int, race: Race, judge: Judge) -> None:
-    script = runpy.run_path(str(ALGOS / f"{name}.py"))
-    script["Run"].evaluate_periodically = lambda run: judged(run, judge)
+    script = load_script(ALGOS / f"{name}.py")  # The compiler needs a module that it can import.
+    script.Run.evaluate_periodically = lambda run: judged(run, judge)
     settings = {"env_id": env_id, "seed": seed, "eval_every": race.eval_every, "eval_episodes": 1, "threads": 1}
     with tempfile.TemporaryDirectory() as folder:
-        script["train"](replace(script["PRESETS"]["fast"], log_dir=folder, **settings))
+        script.train(replace(script.PRESETS["fast"], log_dir=folder, **settings))
 
 
 def judged(run: Any, judge: Judge) -> None:
