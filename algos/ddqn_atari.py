@@ -167,7 +167,7 @@ class Args:
     log_every: PositiveInt = 10_000  # steps between logged losses
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto: a GPU where it pays
     threads: Annotated[int, pydantic.Field(ge=0, le=1024)] = 0  # torch's threads; 0: one a core, up to 8
-    compile: bool = False  # compile the loss, if there is a C++ compiler
+    compile: bool = True  # compile the loss, if there is a C++ compiler
     cuda_graphs: bool = False  # with --compile on CUDA, replay the compiled code as CUDA graphs (experimental)
     deterministic: bool = True  # on CUDA, repeat bit for bit; without it, the quickest kernels and TF32
     max_minutes: PositiveFloat | None = None  # pause with a checkpoint after this many minutes
@@ -212,7 +212,6 @@ PRESETS = {
         eval_every=0,
         eval_episodes=20,
         threads=1,
-        compile=True,
         plateau=False,
     ),
 }
@@ -1481,7 +1480,7 @@ class Run(Progress):
         args, folder, self.rows = self.args, self.folder, 0
         for stale in folder.glob("events.out.tfevents.*"):
             stale.unlink()
-        self.board = stack.enter_context(SummaryWriter(str(folder), flush_secs=10))
+        self.board = stack.enter_context(SummaryWriter(str(folder), max_queue=1_000, flush_secs=10))
         metrics = stack.enter_context((folder / "metrics.csv").open("w", 1, "utf-8", newline=""))
         self.table = csv.writer(metrics, lineterminator="\n")
         self.table.writerow(["step", "seconds", "tag", "value"])

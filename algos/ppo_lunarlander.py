@@ -1172,7 +1172,7 @@ class Run(Progress):
         args, folder, self.rows = self.args, self.folder, 0
         for stale in folder.glob("events.out.tfevents.*"):
             stale.unlink()
-        self.board = stack.enter_context(SummaryWriter(str(folder), flush_secs=10))
+        self.board = stack.enter_context(SummaryWriter(str(folder), max_queue=1_000, flush_secs=10))
         metrics = stack.enter_context((folder / "metrics.csv").open("w", 1, "utf-8", newline=""))
         self.table = csv.writer(metrics, lineterminator="\n")
         self.table.writerow(["step", "seconds", "tag", "value"])

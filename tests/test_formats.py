@@ -162,6 +162,8 @@ def test_the_names_that_the_manual_showed_keep_their_arguments(script):
 def test_flags_and_their_reference_defaults_are_kept(script):
     for released in promised(script, "flags.json"):
         corrected = {"keep_checkpoint": True, "weigh_targets": True}  # The old defaults lost state, or were wrong.
+        if script.name.endswith("_atari") and script.name != "a2c_atari":
+            corrected["compile"] = True
         released |= {name: value for name, value in corrected.items() if name in released}
         assert json.loads(json.dumps(vars(script.module.Args()))).items() >= released.items()
 
