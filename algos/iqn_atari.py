@@ -127,6 +127,7 @@ class Args:
 
     # Learning
     gamma: Fraction = 0.99  # discount factor of future rewards
+    gamma_warmup: Fraction = 0.0  # first part of the run, over which the discount rises from gamma ** 3 to gamma
     n_step: Size = 1  # rewards summed before bootstrapping
     double_q: bool = False  # the online network picks the next action
     advantage_learning: Fraction = 0.0  # lower an action's target by this share of its gap to the best action
@@ -201,6 +202,7 @@ PRESETS = {
         motion=True,
         layer_norm=True,
         dueling=True,
+        gamma_warmup=0.5,
         n_step=3,
         advantage_learning=0.8,
         learning_rate=8e-4,
@@ -461,7 +463,7 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
     loss_function = compiled(args, compute_loss)
 
     def update(progress: float) -> dict[str, Any]:
-        batch = replay.sample(args.batch_size, args.priority_beta + progress * (1 - args.priority_beta), rng, agent)
+        batch = replay.sample(args.batch_size, progress, rng, agent)
         batch = augmented(args, agent, batch) if args.max_shift else batch
         resample_noise(agent.head, target.head)
         loss, errors, logged = loss_function(args, agent, target, batch)
@@ -650,7 +652,10 @@ class Replay:
     def ready(self) -> bool:
         return bool(self.block_sums.any())
 
-    def sample(self, size: int, beta: float, rng: np.random.Generator, module: nn.Module) -> Batch:
+    def sample(self, size: int, progress: float, rng: np.random.Generator, module: nn.Module) -> Batch:
+        """As `progress` goes from 0 to 1, the weights undo more of the priorities, and the horizon may grow."""
+        beta = self.args.priority_beta + progress * (1 - self.args.priority_beta)
+        gamma = self.args.gamma ** (3 - 2 * annealing(1 - progress, self.args.gamma_warmup))
         bounds = self.block_sums.cumsum()
         blocks = bounds.searchsorted((1 - rng.random(size)) * bounds[-1])
         bounds = self.priorities[blocks].cumsum(axis=1)
@@ -663,8 +668,8 @@ class Replay:
         inside[:, 1:] &= ~self.terminals[acted[:, :-1]]  # and after a termination
         inside = np.logical_and.accumulate(inside, axis=1)
         steps, rows = inside.sum(axis=1), np.arange(size)
-        rewards = (inside * self.rewards[acted] * self.args.gamma ** np.arange(self.args.n_step)).sum(axis=1)
-        discounts = self.args.gamma**steps * ~self.terminals[window[rows, steps - 1]]
+        rewards = (inside * self.rewards[acted] * gamma ** np.arange(self.args.n_step)).sum(axis=1)
+        discounts = gamma**steps * ~self.terminals[window[rows, steps - 1]]
         arrays = [self.stacks(slots), self.actions[slots].astype(np.int64), rewards, discounts]
         arrays += [self.stacks(window[rows, steps]), weights / weights.max()]
         return Batch._make([*(to_tensor(array, module) for array in arrays), torch.from_numpy(slots)])

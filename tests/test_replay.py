@@ -1,5 +1,7 @@
 """Replay, n-step windows, priorities and GAE on seeded random cases, against versions too plain to be wrong."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -94,7 +96,7 @@ def test_a_window_ends_before_a_random_action(script):
 @pytest.mark.scripts(*ATARI_Q)
 def test_sampling_follows_priorities(script):
     rng, network = np.random.default_rng(0), torch.nn.Linear(1, 1)
-    args = script.args(buffer_size=900, num_envs=3, prioritized=True, priority_alpha=0.7)
+    args = script.args(buffer_size=900, num_envs=3, prioritized=True, priority_alpha=0.7, priority_beta=0.2)
     replay, steps = script.module.Replay(args), play(script, args, rng, 201, [1000])
     for _ in range(200):
         replay.add(next(steps)[0])
@@ -103,15 +105,31 @@ def test_sampling_follows_priorities(script):
     replay.prioritize(batch, errors[batch.slot])
     replay.add(next(steps)[0])
 
-    again, known = replay.sample(100_000, 0.5, rng, network), batch.slot.unique()
+    again, known = replay.sample(100_000, 0.375, rng, network), batch.slot.unique()
     priorities = torch.zeros(900, dtype=torch.float64).index_fill(0, again.slot, errors[known].max() ** 0.7)
     priorities[known] = errors[known] ** 0.7
     assert (priorities > 0).sum() == len(known) + 3 == 600, "New steps must enter with the highest priority."
     expected = 100_000 * priorities / priorities.sum()
     deviations = (again.slot.bincount(minlength=900) - expected) / expected.clamp(min=1).sqrt()
     assert deviations.abs().max() < 4.5, "Steps are not drawn in proportion to error ** alpha."
-    weights = priorities[again.slot] ** -0.5
+    weights = priorities[again.slot] ** -0.5  # beta is three eighths of the way from 0.2 to 1
     assert torch.allclose(again.weight.double(), weights / weights.max(), atol=1e-4), "Weights are not P ** -beta."
+
+
+@pytest.mark.scripts(*ATARI_Q)
+@pytest.mark.parametrize(
+    ("warmup", "progress", "gamma"), [(0, 0, 0.5), (0.4, 0, 0.125), (0.4, 0.2, 0.25), (0.4, 0.4, 0.5), (0.4, 0.9, 0.5)]
+)
+def test_the_discount_warms_up_to_gamma(script, warmup, progress, gamma):
+    rng, args = np.random.default_rng(0), script.args(buffer_size=60, num_envs=1, n_step=3, gamma=0.5)
+    replay, places = script.module.Replay(replace(args, gamma_warmup=warmup)), {}
+    for time, (step, records) in enumerate(play(script, args, rng, 40, [9])):  # noqa: B007
+        places[step.observation[0].tobytes()] = time
+        replay.add(step)
+    batch = replay.sample(50, progress, rng, torch.nn.Linear(1, 1))
+    for observation, reward, discount in zip(batch.observation.numpy(), batch.reward, batch.discount, strict=True):
+        expected = naive_window(records[0], places[observation.tobytes()], replace(args, gamma=gamma))
+        assert (reward.item(), discount.item()) == pytest.approx(expected[:2], abs=1e-5)
 
 
 @pytest.mark.scripts("a2c_atari", "ppo_atari", "ppo_lunarlander")
