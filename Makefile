@@ -14,7 +14,7 @@ QUICK = $(shell grep -qsw avx512_bf16 /proc/cpuinfo && [ $$(nproc) -gt 1 ] && ! 
 .PHONY: pong install test floors wheels check results
 
 pong: install
-	$(BIN)/python algos/fqf_atari.py --env-id PongNoFrameskip-v4 --preset fast --total-timesteps 600_000 $(QUICK) $(ARGS)
+	$(BIN)/python algos/fqf_atari.py --env-id PongNoFrameskip-v4 --preset fast --total-timesteps 500_000 $(QUICK) $(ARGS)
 
 install: $(VENV)/.installed
 
