@@ -4,6 +4,7 @@ import json
 import math
 import runpy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from harness import ROOT
@@ -43,11 +44,36 @@ def test_both_sides_of_dqn_are_counted_at_what_the_layers_need(capsys):
 
 def test_time_to_a_score_is_against_the_best_peer_and_counts_a_run_that_never_gets_there():
     times = {"dqn_cartpole": [10, math.inf, 20], "SBX": [5, math.inf, math.inf], "Stable-Baselines3": [50, 60, 70]}
-    assert [row[2:] for row in to_score.rows("CartPole-v1", times)] == [
-        ["dqn_cartpole", "10, never, 20", 20, 3],
-        ["SBX", "5, never, never", None, None],
-        ["Stable-Baselines3", "50, 60, 70", 60, None],
+    assert [row[2:] for row in to_score.rows("CartPole-v1", times, 99)] == [
+        ["dqn_cartpole", "10, over 99, 20", "20", 3],
+        ["SBX", "5, over 99, over 99", "over 99", None],
+        ["Stable-Baselines3", "50, 60, 70", "60", None],
     ]
+
+
+@pytest.mark.parametrize(
+    ("ours", "peers", "sooner"), [(20, [math.inf], "over 4.9"), (math.inf, [50], None), (20, [], None)]
+)
+def test_a_peer_out_of_time_gives_only_a_lower_bound(ours, peers, sooner):
+    assert to_score.times_sooner(ours, peers, 99) == sooner
+
+
+def test_a_race_is_given_up_at_its_limit_and_evaluating_does_not_count(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(races, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    judge = races.Judge("CartPole-v1", score=501, limit=10)
+
+    def slow_policy(observations):
+        clock[0] += 1
+        return [0]
+
+    judge.evaluate(slow_policy)
+    clock[0] += 9
+    judge.evaluate(slow_policy)
+    assert clock[0] > 100 and 8 <= judge.best <= 11
+    clock[0] += 2
+    with pytest.raises(races.OutOfTime):
+        judge.evaluate(slow_policy)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +83,7 @@ def test_time_to_a_score_is_against_the_best_peer_and_counts_a_run_that_never_ge
 def test_a_race_ends_at_the_first_evaluation_with_the_score(runner, score, reached, monkeypatch, capsys):
     race = replace(races.RACES["CartPole-v1"], score=score, eval_every=100, steps=200)
     monkeypatch.setitem(races.RACES, "CartPole-v1", race)
-    races.main("CartPole-v1", runner, "1")
+    races.main("CartPole-v1", runner, "1", "600")
     outcome = json.loads(capsys.readouterr().out)
     assert outcome["reached"] is reached and outcome["evaluating"] > 0
 
@@ -66,5 +92,5 @@ def test_a_race_times_the_compiled_script(monkeypatch, capsys):
     graphs, race = [], replace(races.RACES["CartPole-v1"], score=8, eval_every=2_100)
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graphs.append(1) or graph)
     monkeypatch.setitem(races.RACES, "CartPole-v1", race)
-    races.main("CartPole-v1", "dqn_cartpole", "1")
+    races.main("CartPole-v1", "dqn_cartpole", "1", "600")
     assert graphs and "uncompiled" not in capsys.readouterr().err

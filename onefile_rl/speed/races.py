@@ -1,10 +1,12 @@
-"""One run toward a score, in a process of its own. It prints whether it got there, and the seconds spent evaluating.
+"""One run toward a score, in a process of its own. It prints whether it got there, its best score, and the seconds
+spent evaluating.
 
-python -m onefile_rl.speed.races ENV RUNNER SEED
+python -m onefile_rl.speed.races ENV RUNNER SEED LIMIT
 """
 
 import importlib
 import json
+import math
 import sys
 import tempfile
 import time
@@ -79,21 +81,29 @@ class Reached(Exception):
     """An evaluation has the score."""
 
 
+class OutOfTime(Exception):
+    """The run has used its seconds."""
+
+
 class Judge:
     """Scores every runner on the same episodes, and keeps the time that this takes."""
 
-    def __init__(self, env_id: str, score: float) -> None:
+    def __init__(self, env_id: str, score: float, limit: float) -> None:
         self.env, self.score, self.seconds = gym.make(env_id), score, 0.0
+        self.deadline, self.best = time.monotonic() + limit, -math.inf
 
     def evaluate(self, act: Callable[[Any], Any]) -> None:
         start, total = time.monotonic(), 0.0
+        if start - self.seconds > self.deadline:
+            raise OutOfTime
         for seed in range(10_000, 10_000 + EPISODES):
             (observation, _), ended = self.env.reset(seed=seed), False
             while not ended:
                 observation, reward, terminated, truncated, _ = self.env.step(act(observation[None])[0])
                 total, ended = total + float(reward), terminated or truncated
         self.seconds += time.monotonic() - start
-        if total / EPISODES >= self.score:
+        self.best = max(self.best, total / EPISODES)
+        if self.best >= self.score:
             raise Reached
 
 
@@ -126,14 +136,16 @@ def run_peer(peer: str, env_id: str, seed: int, race: Race, judge: Judge) -> Non
     model.learn(race.steps, callback=after_step)
 
 
-def main(env_id: str, runner: str, seed: str) -> None:
+def main(env_id: str, runner: str, seed: str, limit: str) -> None:
     race, reached = RACES[env_id], False
-    judge = Judge(env_id, race.score)
+    judge = Judge(env_id, race.score, float(limit))
     try:
         (run_script if runner in race.scripts else run_peer)(runner, env_id, int(seed), race, judge)
     except Reached:
         reached = True
-    print(json.dumps({"reached": reached, "evaluating": judge.seconds}))
+    except OutOfTime:
+        pass
+    print(json.dumps({"reached": reached, "best": judge.best, "evaluating": judge.seconds}))
 
 
 if __name__ == "__main__":
