@@ -129,6 +129,7 @@ class Args:
     plateau_factor: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.75  # multiplies the learning rate on a plateau
     min_learning_rate: NonNegativeFloat = 1e-5  # --plateau lowers the learning rate no further than this
     adam_eps: PositiveFloat = 1e-8  # Adam's epsilon
+    weight_decay: NonNegativeFloat = 0.0  # each update shrinks the weights by this times the learning rate (AdamW)
     max_grad_norm: PositiveFloat | None = None  # clip the gradient to this norm
     batch_size: Rows = 32  # transitions in an update
     buffer_size: PositiveInt = 100_000  # frames in the replay
@@ -392,7 +393,9 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
     target = copy.deepcopy(agent).requires_grad_(False)
     target.encoder.pixels = agent.encoder.pixels
     parameters = list(agent.parameters())
-    optimizer = torch.optim.Adam(parameters, args.learning_rate, eps=args.adam_eps, fused=True)
+    optimizer = torch.optim.AdamW(
+        parameters, args.learning_rate, eps=args.adam_eps, weight_decay=args.weight_decay, fused=True
+    )
     plateau = Plateau(args)
     rng = np.random.default_rng(args.seed)
     replay = Replay(args)

@@ -137,6 +137,7 @@ class Args:
     learning_rate: NonNegativeFloat = 5e-5  # Adam's learning rate
     anneal_fraction: Fraction = 0.0  # last part of the run, over which the learning rate falls to 0
     adam_eps: PositiveFloat | None = None  # Adam's epsilon; None: 0.01 / batch size
+    weight_decay: NonNegativeFloat = 0.0  # each update shrinks the weights by this times the learning rate (AdamW)
     max_grad_norm: PositiveFloat | None = None  # clip the gradient to this norm
     batch_size: Rows = 32  # transitions in an update
     buffer_size: PositiveInt = 1_000_000  # frames in the replay
@@ -462,7 +463,9 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
     target.encoder.pixels = agent.encoder.pixels
     parameters = [parameter for name, parameter in agent.named_parameters() if not name.startswith("proposal.")]
     epsilon = args.adam_eps or 0.01 / args.batch_size
-    optimizer = torch.optim.Adam(parameters, args.learning_rate, eps=epsilon, fused=True)
+    optimizer = torch.optim.AdamW(
+        parameters, args.learning_rate, eps=epsilon, weight_decay=args.weight_decay, fused=True
+    )
     rmsprop = partial(torch.optim.RMSprop, lr=args.fraction_lr, alpha=args.fraction_alpha, eps=args.fraction_eps)
     fraction_optimizer = rmsprop(agent.proposal.parameters())
     rng = np.random.default_rng(args.seed)

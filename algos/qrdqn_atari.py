@@ -128,6 +128,7 @@ class Args:
     learning_rate: NonNegativeFloat = 5e-5  # Adam's learning rate
     anneal_fraction: Fraction = 0.0  # last part of the run, over which the learning rate falls to 0
     adam_eps: PositiveFloat | None = None  # Adam's epsilon; None: 0.01 / batch size
+    weight_decay: NonNegativeFloat = 0.0  # each update shrinks the weights by this times the learning rate (AdamW)
     max_grad_norm: PositiveFloat | None = None  # clip the gradient to this norm
     batch_size: Rows = 32  # transitions in an update
     buffer_size: PositiveInt = 1_000_000  # frames in the replay
@@ -423,7 +424,9 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
     target.encoder.pixels = agent.encoder.pixels
     parameters = list(agent.parameters())
     epsilon = args.adam_eps or 0.01 / args.batch_size
-    optimizer = torch.optim.Adam(parameters, args.learning_rate, eps=epsilon, fused=True)
+    optimizer = torch.optim.AdamW(
+        parameters, args.learning_rate, eps=epsilon, weight_decay=args.weight_decay, fused=True
+    )
     rng = np.random.default_rng(args.seed)
     replay = Replay(args)
     envs = make_envs(args)

@@ -130,6 +130,7 @@ class Args:
     learning_rate: NonNegativeFloat = 6.25e-5  # Adam's learning rate
     anneal_fraction: Fraction = 0.0  # last part of the run, over which the learning rate falls to 0
     adam_eps: PositiveFloat = 1.5e-4  # Adam's epsilon
+    weight_decay: NonNegativeFloat = 0.0  # each update shrinks the weights by this times the learning rate (AdamW)
     max_grad_norm: PositiveFloat | None = None  # clip the gradient to this norm
     batch_size: Rows = 32  # transitions in an update
     buffer_size: PositiveInt = 1_000_000  # frames in the replay
@@ -442,7 +443,9 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
     target = copy.deepcopy(agent).requires_grad_(False)
     target.encoder.pixels = agent.encoder.pixels
     parameters = list(agent.parameters())
-    optimizer = torch.optim.Adam(parameters, args.learning_rate, eps=args.adam_eps, fused=True)
+    optimizer = torch.optim.AdamW(
+        parameters, args.learning_rate, eps=args.adam_eps, weight_decay=args.weight_decay, fused=True
+    )
     rng = np.random.default_rng(args.seed)
     replay = Replay(args)
     envs = make_envs(args)

@@ -467,3 +467,10 @@ def test_each_round_has_its_updates_and_each_update_its_shift(script, monkeypatc
     monkeypatch.setattr(script.module, "compute_loss", lambda *inputs: seen.append(inputs[-1]) or loss(*inputs))
     script.train(total_timesteps=140, learning_starts=100, train_frequency=4, gradient_steps=3, max_shift=1)
     assert len(seen) == 30 and list(map(id, seen)) == list(map(id, shifted))
+
+
+def test_weight_decay_shrinks_the_weights_whatever_the_gradient(script):
+    settings = dict(total_timesteps=140, learning_starts=100, train_frequency=4, anneal_fraction=0)
+    settings |= dict(learning_rate=0.1, adam_eps=1e12)  # so that the gradient moves nothing
+    kept, shrunk = (script.train(weight_decay=decay, **settings).agent.head.hidden.weight for decay in (0.0, 0.5))
+    assert torch.allclose(shrunk, kept * 0.95**10, atol=1e-6), "Ten updates each take off 0.1 * 0.5 of a weight."
