@@ -125,8 +125,10 @@ class Args:
     gamma: Fraction = 0.99  # discount factor of future rewards
     gamma_warmup: Fraction = 0.0  # first part of the run, over which the discount rises from gamma ** 3 to gamma
     n_step: Size = 3  # rewards summed before bootstrapping
+    n_step_warmup: Fraction = 0.0  # first part of the run, over which their number falls from twice --n-step
     double_q: bool = True  # the online network picks the next action
     advantage_learning: Fraction = 0.0  # lower an action's target by this share of its gap to the best action
+    advantage_warmup: Fraction = 0.0  # first part of the run, over which that share rises from 0
     learning_rate: NonNegativeFloat = 6.25e-5  # Adam's learning rate
     anneal_fraction: Fraction = 0.0  # last part of the run, over which the learning rate falls to 0
     adam_eps: PositiveFloat = 1.5e-4  # Adam's epsilon
@@ -202,10 +204,13 @@ PRESETS = {
         dueling=True,
         gamma_warmup=0.5,
         n_step=3,
+        n_step_warmup=0.5,
         advantage_learning=0.8,
+        advantage_warmup=0.5,
         learning_rate=8e-4,
         anneal_fraction=0.5,
         adam_eps=1e-5,
+        weight_decay=0.15,
         batch_size=64,
         buffer_size=200_000,
         compress_frames=False,
@@ -256,6 +261,7 @@ ADJUSTABLE |= {"gradient_steps", "start_e", "end_e", "exploration_steps"}
 def idle_flags(args: Args) -> dict[str, bool]:
     """Whether each of these flags does nothing, given the others."""
     idle = dict.fromkeys(["priority_alpha", "priority_beta", "priority_error"], not args.prioritized)
+    idle["advantage_warmup"] = not args.advantage_learning
     idle |= dict.fromkeys(["start_e", "exploration_steps"], args.noisy or bool(args.init_from))
     return idle | {"end_e": args.noisy, "noisy_sigma": not args.noisy, "motion": not args.normalize_steps}
 
@@ -418,7 +424,7 @@ def compute_loss(args: Args, agent: Agent, target: Agent, batch: "Batch") -> tup
         else:
             next_action = target.q_values(next_features).argmax(dim=1)
         next_probabilities = of_action(target.logits(next_features), next_action).softmax(dim=1)
-        reward = batch.reward - action_gap(args, agent, features, batch.action)
+        reward = batch.reward - action_gap(args, agent, features, batch)
         returns = reward[:, None] + batch.discount[:, None] * agent.atoms
         targets = project(returns, next_probabilities, agent.atoms)
 
@@ -494,12 +500,13 @@ def train(args: Args, env_factory: EnvFactory | None = None, callback: Callback 
 # ==== Advantage learning ====
 
 
-def action_gap(args: Args, agent: Agent, features: Tensor, action: Tensor) -> Tensor | float:
+def action_gap(args: Args, agent: Agent, features: Tensor, batch: "Batch") -> Tensor | float:
     """What to take off each reward [B], so that the best action's lead outgrows the noise (Bellemare et al. 2016)."""
     if not args.advantage_learning:
         return 0.0
     q = agent.q_values(features)
-    return args.advantage_learning * (q.amax(dim=1) - q.gather(1, action[:, None]).squeeze(1)).clamp(max=1)
+    gap = q.amax(dim=1) - q.gather(1, batch.action[:, None]).squeeze(1)
+    return batch.gap_weight * args.advantage_learning * gap.clamp(max=1)
 
 
 # ==== Augmentation ====
@@ -552,6 +559,7 @@ class Batch(NamedTuple):
     next_observation: Tensor  # [B, stack, H, W], at the window's end
     weight: Tensor  # [B], undoes prioritized sampling
     slot: Tensor  # [B], on the CPU
+    gap_weight: Tensor | float = 1.0  # rises from 0 to 1 over --advantage-warmup
 
 
 class PackedFrames:
@@ -601,7 +609,7 @@ class Replay:
 
     def __init__(self, args: Args) -> None:
         self.args, self.length = args, args.buffer_size // args.num_envs
-        require(self.length > args.frame_stack + args.n_step + 2, "--buffer-size is too small for a stack and a window")
+        require(self.length > args.frame_stack + self.n_step() + 2, "--buffer-size cannot hold a stack and a window")
         size = self.length * args.num_envs
         shape = (size, args.screen_size, args.screen_size)
         self.frames = PackedFrames(args, size) if args.compress_frames else np.zeros(shape, np.uint8)
@@ -632,17 +640,21 @@ class Replay:
         slots, stack = self.cursors[envs], self.args.frame_stack
         self.frames[slots], self.actions[slots] = stacks[envs, -1], actions[envs]
         # This frame completes the window that began n steps back, and the next will break the stack that ends ahead.
-        completed, broken, following = self.shift(slots, np.array([-self.args.n_step, stack, 1])).T
+        completed, broken, following = self.shift(slots, np.array([-self.n_step(), stack, 1])).T
         self.set_priorities(completed, (self.actions[completed] >= 0) * (self.max_priority or 1.0))
         self.set_priorities(broken, 0.0)
         self.ages[following] = np.minimum(self.ages[slots] + 1, stack - 1)
         self.cursors[envs] = following
 
+    def n_step(self, progress: float = 0.0) -> int:
+        """The length of a window, which is greatest at the start."""
+        return round(self.args.n_step * (2 - annealing(1 - progress, self.args.n_step_warmup)))
+
     def ready(self) -> bool:
         return bool(self.block_sums.any())
 
     def sample(self, size: int, progress: float, rng: np.random.Generator, module: nn.Module) -> Batch:
-        """As `progress` goes from 0 to 1, the weights undo more of the priorities, and the horizon may grow."""
+        """As `progress` goes from 0 to 1, the weights undo more of the priorities, and the warm-ups end."""
         beta = self.args.priority_beta + progress * (1 - self.args.priority_beta)
         gamma = self.args.gamma ** (3 - 2 * annealing(1 - progress, self.args.gamma_warmup))
         bounds = self.block_sums.cumsum()
@@ -651,17 +663,18 @@ class Replay:
         slots = blocks * self.BLOCK + (bounds < (1 - rng.random((size, 1))) * bounds[:, -1:]).sum(axis=1)
         weights = self.priorities.flat[slots] ** -beta
 
-        window = self.shift(slots, np.arange(self.args.n_step + 1))  # [B, n + 1]
+        window = self.shift(slots, np.arange(self.n_step(progress) + 1))  # [B, n + 1]
         acted = window[:, :-1]
         inside = self.actions[acted] >= 0  # a window stops at a time limit,
         inside[:, 1:] &= ~self.terminals[acted[:, :-1]]  # and after a termination
         inside = np.logical_and.accumulate(inside, axis=1)
         steps, rows = inside.sum(axis=1), np.arange(size)
-        rewards = (inside * self.rewards[acted] * gamma ** np.arange(self.args.n_step)).sum(axis=1)
+        rewards = (inside * self.rewards[acted] * gamma ** np.arange(acted.shape[1])).sum(axis=1)
         discounts = gamma**steps * ~self.terminals[window[rows, steps - 1]]
         arrays = [self.stacks(slots), self.actions[slots].astype(np.int64), rewards, discounts]
         arrays += [self.stacks(window[rows, steps]), weights / weights.max()]
-        return Batch._make([*(to_tensor(array, module) for array in arrays), torch.from_numpy(slots)])
+        gap_weight = to_tensor(np.array(annealing(1 - progress, self.args.advantage_warmup)), module)
+        return Batch._make([*(to_tensor(array, module) for array in arrays), torch.from_numpy(slots), gap_weight])
 
     def prioritize(self, batch: Batch, errors: Tensor) -> None:
         if self.args.prioritized:

@@ -373,6 +373,9 @@ def test_advantage_learning_lowers_the_target_of_a_worse_action(script, values, 
     set_values(target.head.advantage, [5.0, 5.0])
     found = 1 + script.module.compute_loss(agent.args, agent, target, batch_of(script, 1))[1]
     assert found.item() == pytest.approx(0.9 * 5 - lowered)
+    warming = batch_of(script, 1)._replace(gap_weight=torch.tensor(0.25))
+    found = 1 + script.module.compute_loss(agent.args, agent, target, warming)[1]
+    assert found.item() == pytest.approx(0.9 * 5 - lowered / 4)
 
 
 @pytest.mark.scripts("rainbow_atari")

@@ -132,6 +132,21 @@ def test_the_discount_warms_up_to_gamma(script, warmup, progress, gamma):
         assert (reward.item(), discount.item()) == pytest.approx(expected[:2], abs=1e-5)
 
 
+@pytest.mark.scripts(*ATARI_Q)
+@pytest.mark.parametrize(("progress", "n_step", "gap_weight"), [(0, 4, 0), (0.2, 3, 0.25), (0.4, 2, 0.5), (0.9, 2, 1)])
+def test_the_window_shortens_and_the_gap_counts_more_as_they_warm_up(script, progress, n_step, gap_weight):
+    rng, args = np.random.default_rng(0), script.args(buffer_size=60, num_envs=1, n_step=2, gamma=0.5, gamma_warmup=0)
+    replay, places = script.module.Replay(replace(args, n_step_warmup=0.4, advantage_warmup=0.8)), {}
+    for time, (step, records) in enumerate(play(script, args, rng, 40, [9])):  # noqa: B007
+        places[step.observation[0].tobytes()] = time
+        replay.add(step)
+    batch = replay.sample(500, progress, rng, torch.nn.Linear(1, 1))
+    assert batch.gap_weight.item() == pytest.approx(gap_weight)
+    for observation, reward, discount in zip(batch.observation.numpy(), batch.reward, batch.discount, strict=True):
+        expected = naive_window(records[0], places[observation.tobytes()], replace(args, n_step=n_step))
+        assert (reward.item(), discount.item()) == pytest.approx(expected[:2], abs=1e-5)
+
+
 @pytest.mark.scripts("a2c_atari", "ppo_atari", "ppo_lunarlander")
 @pytest.mark.parametrize("seed", range(5))
 def test_gae_is_a_discounted_sum_of_errors(script, seed):
