@@ -1,8 +1,8 @@
 # /// script
-# requires-python = ">=3.11"
+# requires-python = "==3.14.*"  # ale-py has no build for 3.15
 # dependencies = [
-#     "ale-py>=0.12.1", "filelock>=3.30", "gymnasium>=1.3", "moviepy>=2.2", "numpy>=1.26", "pillow", "psutil",
-#     "pydantic>=2.11", "tensorboard", "torch>=2.8", "tqdm", "tyro>=1.0",
+#     "ale-py>=0.12.1", "filelock>=4.7", "gymnasium>=1.4", "moviepy>=2.2", "numpy>=2.6", "pillow", "psutil",
+#     "pydantic>=2.14", "tensorboard", "torch>=2.14", "tqdm", "tyro>=1.0",
 # ]
 # ///
 """A2C on Atari: an actor and a critic that learn from a few fresh steps of many games at once.
@@ -217,7 +217,7 @@ class Encoder(nn.Module):
         self.size = args.feature_size or channels * side**2
         if args.feature_size:
             self.layers.extend([nn.Linear(channels * side**2, self.size), nn.LayerNorm(self.size), nn.ReLU()])
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, frames: Tensor) -> Tensor:
         inputs = frames.to(torch.float32, copy=True)
@@ -327,7 +327,7 @@ def draw(logits: Tensor) -> Tensor:
 # ==== A2C: training ====
 
 
-def collect(args: Args, agent: Agent, envs: "Emulators | Envs", run: "Run") -> Rollout:
+def collect(args: Args, agent: Agent, envs: Emulators | Envs, run: Run) -> Rollout:
     rows = []
     for left in reversed(range(args.num_steps)):
         if agent.encoder.pixels is not None and run.step < args.normalize_steps and not args.init_from:
@@ -414,7 +414,7 @@ def settled(args: Args) -> Args:
     return replace(args, device=device, precision=precision)
 
 
-def learning_signal(args: Args, step: "Step") -> tuple[np.ndarray, np.ndarray]:
+def learning_signal(args: Args, step: Step) -> tuple[np.ndarray, np.ndarray]:
     """The rewards to learn from, and where the return ends."""
     before, after = ([info.get("lives", math.nan) for info in infos] for infos in (step.info, step.next_info))
     rewards = step.reward.clip(-1, 1) if args.clip_rewards else step.reward
@@ -516,7 +516,7 @@ def describe_env(env: gym.Env) -> dict[str, Any]:
     return {"num_actions": int(cast(gym.spaces.Discrete, env.action_space).n)}
 
 
-def make_envs(args: Args) -> "Emulators | Envs":
+def make_envs(args: Args) -> Emulators | Envs:
     options = emulator_options(args)
     if options and args.preset == "reference" and args.device == "cpu":
         say("On a CPU the reference settings take days to weeks; --preset fast learns Pong in minutes.")
@@ -594,7 +594,7 @@ class Emulators:
         self.played = np.where(self.serves & lost_life, 1, self.actions)
         self.ale.send(self.played)
 
-    def receive(self) -> "Step":
+    def receive(self) -> Step:
         observations, infos = self.observations, self.infos
         following, rewards, terminated, truncated, info = self.ale.recv()
         ended = self.starts = terminated | truncated
@@ -686,8 +686,8 @@ def tune_cpu(agent: nn.Module, wide: int = 2**15) -> None:
 
 SOURCE = Path(__file__).read_bytes()
 SCRIPT = ALGORITHM if Path(__file__).name == "script.py" else Path(__file__).stem
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-CPU: Any = torch.cpu.get_capabilities() if torch.__version__ >= "2.11" else {}
+CORES = os.process_cpu_count() or 1
+CPU: Any = torch.cpu.get_capabilities()
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 STOP = threading.Event()  # set by a signal
 # These flags suit one user and machine, so a stored run does not bring them.
@@ -878,7 +878,8 @@ class Envs:
 
     def __init__(self, args: Args, processes: bool = False) -> None:
         makers: list[Any] = [partial(Resumable, args, index, os.getpid()) for index in range(args.num_envs)]
-        apart = partial(gym.vector.AsyncVectorEnv, shared_memory=False, daemon=False)
+        context = "fork" if sys.platform == "linux" else None  # A fork knows the ids that were registered at run time.
+        apart = partial(gym.vector.AsyncVectorEnv, shared_memory=False, daemon=False, context=context)
         self.envs = apart(makers) if processes else gym.vector.SyncVectorEnv(makers)
         self.observe(self.envs.get_attr("latest"))
 
@@ -994,7 +995,8 @@ def evaluate_model(args: Args) -> dict[str, Any]:
 
 def result(args: Args, steps: int, seconds: float, stop_reason: str, trained: bool) -> dict[str, Any]:
     packages = ("torch", "numpy", "gymnasium", "ale-py", "Box2D", "mujoco", "metaworld")
-    versions = {name: importlib.metadata.version(name) for name in packages if name.replace("-", "_") in sys.modules}
+    loaded = {name: vars(module) for name in packages if (module := sys.modules.get(name.replace("-", "_")))}
+    versions = {name: str(loaded[name].get("__version__") or importlib.metadata.version(name)) for name in loaded}
     hardware = {"cpu": CPU.get("cpu_name"), "simd": torch.backends.cpu.get_cpu_capability()}
     hardware["device"] = torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device
     hardware |= {"cores": CORES, "threads": args.threads}
@@ -1274,7 +1276,7 @@ class Run(Progress):
         before, counts = self.step, [info.get("simulator_steps", 1) for info in step.next_info]
         self.returns += step.reward
         self.lengths += counts
-        for index in (step.terminated | step.truncated).nonzero()[0]:
+        for index in (step.terminated | step.truncated).nonzero()[0].tolist():
             self.step = before + sum(counts[: index + 1])  # TensorBoard shows only one point for a step
             self.recent_returns.append(float(step.next_info[index].get("own_return", self.returns[index])))
             self.log("charts/episodic_return", self.recent_returns[-1])
@@ -1337,7 +1339,7 @@ class Run(Progress):
         weights = {key: value.cpu() for key, value in self.agent.state_dict().items()}
         for key, value in weights.items():
             finite(value.float().numpy(), key)
-        self.trained |= not all(map(torch.equal, self.first_weights, self.agent.parameters()))
+        self.trained |= not all(map(torch.equal, self.first_weights, self.agent.parameters(), strict=False))
         model = {"format": 1, "algorithm": ALGORITHM, "settings": self.settings, "steps": self.step}
         model |= {"trained": self.trained, "spaces": self.agent.spaces, "weights": weights}
         save(model | more, self.folder / name)
@@ -1427,10 +1429,9 @@ def open_run(args: Args, checkpointed: dict[str, Any], callback: Callback | None
 def torch_settings(args: Args) -> Iterator[None]:
     """Torch's threads and arithmetic as the run wants them, and afterwards as the caller had them."""
     with ExitStack() as stack:
-        if torch.__version__ >= "2.9":
-            matmul = cast(Any, torch.backends.mkldnn).matmul
-            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-            matmul.fp32_precision = "ieee"
+        matmul = cast(Any, torch.backends.mkldnn).matmul
+        stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        matmul.fp32_precision = "ieee"
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(args.threads or min(CORES, 8))
         if args.device.startswith("cuda") and not torch.are_deterministic_algorithms_enabled():
@@ -1489,9 +1490,6 @@ def prepare(args: Args, env_factory: EnvFactory | None = None) -> tuple[Args, Ag
         args.device = "cuda" if torch.cuda.is_available() else "cpu"
     with refusing(f"cannot use --device {args.device} with torch {torch.__version__}", Exception):
         torch.ones(1, device=args.device).add(1).cpu()
-    if args.compile and torch.__version__ < "2.11":
-        say("running uncompiled: compiling a gradient needs torch 2.11")
-        args.compile = False
     graphs = args.compile and args.device.startswith("cuda")
     require(graphs or not args.cuda_graphs, "--cuda-graphs needs --compile and --device cuda")
     require(not args.track or importlib.util.find_spec("wandb"), "--track needs `pip install wandb`")

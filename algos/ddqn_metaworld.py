@@ -1,8 +1,8 @@
 # /// script
-# requires-python = ">=3.11"
+# requires-python = ">=3.14"
 # dependencies = [
-#     "filelock>=3.30", "gymnasium>=1.3", "metaworld>=3.1.2", "moviepy>=2.2", "numpy>=1.26", "psutil", "pydantic>=2.11",
-#     "tensorboard", "torch>=2.8", "tqdm", "tyro>=1.0",
+#     "filelock>=4.7", "gymnasium>=1.4", "metaworld>=3.1.2", "moviepy>=2.2", "numpy>=2.6", "psutil", "pydantic>=2.14",
+#     "tensorboard", "torch>=2.14", "tqdm", "tyro>=1.0",
 # ]
 # ///
 """DDQN on Meta-World: Q-learning for a robot arm, with each action dimension cut into a few bins.
@@ -303,7 +303,7 @@ def compute_loss(args: Args, agent: Agent, target: Agent, batch: Batch) -> tuple
 # ==== Meta-World: training ====
 
 
-def update(args: Args, agent: Agent, target: Agent, optimizer: "Adam", batch: Batch) -> dict[str, Tensor]:
+def update(args: Args, agent: Agent, target: Agent, optimizer: Adam, batch: Batch) -> dict[str, Tensor]:
     loss, logged = compute_loss(args, agent, target, batch)
     optimizer.minimize(loss)
     with torch.no_grad():
@@ -397,7 +397,7 @@ class Replay:
         self.actions, self.rewards = np.zeros((size, heads), np.int32), np.zeros(size, np.float32)
         self.terminated, self.ended = np.zeros((2, size), bool)
 
-    def add(self, step: "Step", actions: np.ndarray) -> None:
+    def add(self, step: Step, actions: np.ndarray) -> None:
         rows = (self.added + np.arange(len(actions))) % self.args.buffer_size
         self.observations[rows], self.next_observations[rows] = step.observation, step.next_observation
         self.actions[rows], self.rewards[rows] = actions, step.reward * self.args.reward_scale
@@ -618,7 +618,7 @@ class Normalizer(nn.Module):
         """Measured from the first observation. This comes before any cast to float32, in which 1e8 + 1 is 1e8."""
         return observations - self.origin.cpu().numpy() if self.enabled else observations
 
-    def shift_step(self, step: "Step") -> "Step":
+    def shift_step(self, step: Step) -> Step:
         before, after = self.shift(step.observation), self.shift(step.next_observation)
         return step._replace(observation=before, next_observation=after) if self.enabled else step
 
@@ -628,7 +628,7 @@ class Normalizer(nn.Module):
                 self.origin.copy_(torch.from_numpy(observations[0].astype(np.float32)))
             self.update(self.shift(observations))
 
-    def see_rewards(self, rewards: np.ndarray, step: "Step", discounted: np.ndarray) -> None:
+    def see_rewards(self, rewards: np.ndarray, step: Step, discounted: np.ndarray) -> None:
         """`discounted` holds each episode's discounted return so far, and is changed in place."""
         if self.enabled:
             discounted[:] = self.args.gamma * discounted + rewards.astype(np.float32)
@@ -704,8 +704,8 @@ def tune_cpu(agent: nn.Module, wide: int = 2**15) -> None:
 
 SOURCE = Path(__file__).read_bytes()
 SCRIPT = ALGORITHM if Path(__file__).name == "script.py" else Path(__file__).stem
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-CPU: Any = torch.cpu.get_capabilities() if torch.__version__ >= "2.11" else {}
+CORES = os.process_cpu_count() or 1
+CPU: Any = torch.cpu.get_capabilities()
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 STOP = threading.Event()  # set by a signal
 # These flags suit one user and machine, so a stored run does not bring them.
@@ -896,7 +896,8 @@ class Envs:
 
     def __init__(self, args: Args, processes: bool = False) -> None:
         makers: list[Any] = [partial(Resumable, args, index, os.getpid()) for index in range(args.num_envs)]
-        apart = partial(gym.vector.AsyncVectorEnv, shared_memory=False, daemon=False)
+        context = "fork" if sys.platform == "linux" else None  # A fork knows the ids that were registered at run time.
+        apart = partial(gym.vector.AsyncVectorEnv, shared_memory=False, daemon=False, context=context)
         self.envs = apart(makers) if processes else gym.vector.SyncVectorEnv(makers)
         self.observe(self.envs.get_attr("latest"))
 
@@ -1012,7 +1013,8 @@ def evaluate_model(args: Args) -> dict[str, Any]:
 
 def result(args: Args, steps: int, seconds: float, stop_reason: str, trained: bool) -> dict[str, Any]:
     packages = ("torch", "numpy", "gymnasium", "ale-py", "Box2D", "mujoco", "metaworld")
-    versions = {name: importlib.metadata.version(name) for name in packages if name.replace("-", "_") in sys.modules}
+    loaded = {name: vars(module) for name in packages if (module := sys.modules.get(name.replace("-", "_")))}
+    versions = {name: str(loaded[name].get("__version__") or importlib.metadata.version(name)) for name in loaded}
     hardware = {"cpu": CPU.get("cpu_name"), "simd": torch.backends.cpu.get_cpu_capability()}
     hardware["device"] = torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device
     hardware |= {"cores": CORES, "threads": args.threads}
@@ -1292,7 +1294,7 @@ class Run(Progress):
         before, counts = self.step, [info.get("simulator_steps", 1) for info in step.next_info]
         self.returns += step.reward
         self.lengths += counts
-        for index in (step.terminated | step.truncated).nonzero()[0]:
+        for index in (step.terminated | step.truncated).nonzero()[0].tolist():
             self.step = before + sum(counts[: index + 1])  # TensorBoard shows only one point for a step
             self.recent_returns.append(float(step.next_info[index].get("own_return", self.returns[index])))
             self.log("charts/episodic_return", self.recent_returns[-1])
@@ -1355,7 +1357,7 @@ class Run(Progress):
         weights = {key: value.cpu() for key, value in self.agent.state_dict().items()}
         for key, value in weights.items():
             finite(value.float().numpy(), key)
-        self.trained |= not all(map(torch.equal, self.first_weights, self.agent.parameters()))
+        self.trained |= not all(map(torch.equal, self.first_weights, self.agent.parameters(), strict=False))
         model = {"format": 1, "algorithm": ALGORITHM, "settings": self.settings, "steps": self.step}
         model |= {"trained": self.trained, "spaces": self.agent.spaces, "weights": weights}
         save(model | more, self.folder / name)
@@ -1445,10 +1447,9 @@ def open_run(args: Args, checkpointed: dict[str, Any], callback: Callback | None
 def torch_settings(args: Args) -> Iterator[None]:
     """Torch's threads and arithmetic as the run wants them, and afterwards as the caller had them."""
     with ExitStack() as stack:
-        if torch.__version__ >= "2.9":
-            matmul = cast(Any, torch.backends.mkldnn).matmul
-            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-            matmul.fp32_precision = "ieee"
+        matmul = cast(Any, torch.backends.mkldnn).matmul
+        stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        matmul.fp32_precision = "ieee"
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(args.threads or min(CORES, 8))
         if args.device.startswith("cuda") and not torch.are_deterministic_algorithms_enabled():
@@ -1507,9 +1508,6 @@ def prepare(args: Args, env_factory: EnvFactory | None = None) -> tuple[Args, Ag
         args.device = "cuda" if torch.cuda.is_available() else "cpu"
     with refusing(f"cannot use --device {args.device} with torch {torch.__version__}", Exception):
         torch.ones(1, device=args.device).add(1).cpu()
-    if args.compile and torch.__version__ < "2.11":
-        say("running uncompiled: compiling a gradient needs torch 2.11")
-        args.compile = False
     graphs = args.compile and args.device.startswith("cuda")
     require(graphs or not args.cuda_graphs, "--cuda-graphs needs --compile and --device cuda")
     require(not args.track or importlib.util.find_spec("wandb"), "--track needs `pip install wandb`")

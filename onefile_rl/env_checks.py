@@ -30,7 +30,7 @@ class Trial:
     terminal: set[int] = field(default_factory=set)  # the observations, by index, that nothing is learned from
     offers_masks: bool = False
 
-    def same_as(self, other: "Trial") -> bool:
+    def same_as(self, other: Trial) -> bool:
         try:
             np.testing.assert_equal((self.observations, self.rewards), (other.observations, other.rewards))
         except AssertionError:
@@ -153,7 +153,8 @@ def try_video(script: Any, args: Any) -> None:
 
 def advice_on_environment(script: Any, args: Any) -> Iterator[str]:
     if "box2d" in str(gym.registry.get(args.env_id)) and not importlib.util.find_spec("Box2D"):
-        raise BadInput(f"{args.env_id} needs Box2D. To compile it: apt install swig && pip install box2d-py")
+        command = "pip install swig setuptools && pip install --no-build-isolation box2d-py"
+        raise BadInput(f"{args.env_id} needs Box2D. With a C++ compiler, run: {command}")
     if args.capture_video:
         script.prepare(args)  # It chooses MuJoCo's renderer, which must come before any environment.
     dtype = torch.get_default_dtype()

@@ -6,11 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from onefile_rl.runs import LeftOut, Run, short_id
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -31,7 +29,7 @@ class Method:
         return next(iter(self.runs.values()))[0]
 
 
-def split(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def split[T](items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     parts = defaultdict(list)
     for item in items:
         parts[key(item)].append(item)
@@ -52,7 +50,7 @@ def code(run: Run) -> str:
     """The script alone, without the environment's module, which is in `source` too."""
     try:
         return parsed((run.folder / "script.py").read_bytes()) if run.origin else run.source
-    except (OSError, SyntaxError, ValueError):
+    except OSError, SyntaxError, ValueError:
         return run.source
 
 

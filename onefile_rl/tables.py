@@ -52,12 +52,12 @@ class Table:
     notes: list[str] = field(default_factory=list)  # below the table, or in LaTeX as comments
     legend: str = ""  # below the table, in LaTeX too
 
-    def only(self, columns: Iterable[str]) -> "Table":
+    def only(self, columns: Iterable[str]) -> Table:
         kept = [self.columns.index(name) for name in columns]
         rows = [[row[index] for index in kept] for row in self.rows]
         return replace(self, columns=[self.columns[index] for index in kept], rows=rows)
 
-    def without_empty_columns(self) -> "Table":
+    def without_empty_columns(self) -> Table:
         return self.only(name for at, name in enumerate(self.columns) if any(row[at] is not None for row in self.rows))
 
     def numeric(self) -> list[bool]:

@@ -87,6 +87,8 @@ def load(path):
     spec.loader.exec_module(module)
     if hasattr(module, "source_hash"):  # As in `as_main`, the tests' modules are no part of a run.
         module.source_hash = lambda: module.short_hash([module.code_only(module.SOURCE)])
+    if hasattr(module, "PACKAGES"):  # the changelog's upgrade step for the scripts of earlier releases
+        module.PACKAGES = tuple(name for name in module.PACKAGES if name != "Box2D")
     return module
 
 
@@ -272,8 +274,6 @@ def as_main(path, words, output, environment, before, cwd):
     for module in sys.modules.copy().values():  # so that a run has the hash that it has in pytest's process
         if Path(str(getattr(module, "__dict__", {}).get("__file__"))).parent in (ROOT / "tests", ROOT / "onefile_rl"):
             module.__file__ = None
-    if generated := sys.modules.get("_remote_module_non_scriptable"):  # torch 2.8 writes it to a temporary folder
-        generated.__file__ = None
     sys.argv = [str(path), *map(str, words)]
     sys.path.insert(0, str(Path(path).parent))
     runpy.run_path(str(path), run_name="__main__")

@@ -98,7 +98,9 @@ def test_other_rates_take_effect(script, monkeypatch, capsys):
     words = [word for name in [script.rate, *rates] for word in (f"--{name.replace('_', '-')}", 0)]
     assert script.main(["--resume", paused, *words], capsys)[0] == 0
     before, after = (script.module.load_agent(each / "model.pt") for each in (paused, only_new(script, paused)))
-    assert all(map(torch.equal, before.parameters(), after.parameters())), "A saved rate overruled the new flag."
+    assert all(map(torch.equal, before.parameters(), after.parameters(), strict=True)), (
+        "A saved rate overruled the new flag."
+    )
 
 
 @pytest.mark.shipped

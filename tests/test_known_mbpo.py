@@ -58,7 +58,7 @@ def test_only_elites_roll_out(script):
         torch.manual_seed(0)
         rollouts.append(script.module.roll_out(agent.args, agent, states, 3)[0])
         agent.model.layers[0].weight.data[worst] = math.nan
-    assert all(map(torch.equal, *rollouts)), "Ruining the worst member changed a rollout."
+    assert all(map(torch.equal, *rollouts, strict=True)), "Ruining the worst member changed a rollout."
 
 
 def test_fitting_holds_out_bootstraps_and_stops_early(script, monkeypatch):

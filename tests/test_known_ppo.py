@@ -29,7 +29,7 @@ def test_clipped_objective(script):
 def test_one_sample_minibatch(script):
     try:
         script.train(num_envs=1, num_steps=5, minibatch_size=4, total_timesteps=20)
-    except (FloatingPointError, AssertionError):
+    except FloatingPointError, AssertionError:
         raise AssertionError("A minibatch of one has no deviation to normalise its advantage by.") from None
 
 

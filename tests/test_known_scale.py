@@ -34,7 +34,9 @@ def test_multiplying_the_rewards_changes_no_action(script):
     for factor in (1024, 1 / 1024):
         actions, weights = actions_of(script, factor)
         assert np.array_equal(actions, usual), "Something in the fast preset has the rewards' units."
-        assert all(map(torch.equal, weights, usual_weights)), "The units change the weights, and so later actions."
+        assert all(map(torch.equal, weights, usual_weights, strict=True)), (
+            "The units change the weights, and so later actions."
+        )
     assert not np.array_equal(actions_of(script, -1)[0], usual), "The run is too short for rewards to decide anything."
 
 

@@ -29,10 +29,10 @@ def test_header_lists_exactly_what_is_imported(script):
     header = re.match(r"# /// script\n(.*?)# ///\n", source, re.DOTALL)[1]
     listed = {
         re.match(r"[\w-]+", each)[0].replace("-", "_").replace("pillow", "PIL")
-        for each in tomllib.loads(header.replace("#", ""))["dependencies"]
+        for each in tomllib.loads(re.sub(r"(?m)^#", "", header))["dependencies"]
     }
     nodes = list(ast.walk(ast.parse(source)))
     imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    indirect = {"tensorboard", "gymnasium_robotics"}  # loaded by torch, and by an id
+    indirect = {"tensorboard", "gymnasium_robotics", "mujoco"}  # loaded by torch, and by an id
     assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names == listed - indirect

@@ -44,7 +44,7 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         raise NotImplementedError("it branches on an array's values")
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> "Array":
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Array:
         if method != "__call__" or options:
             raise NotImplementedError(f"it uses np.{ufunc.__name__} in place, or as a reduction")
         with np.errstate(all="ignore"):
@@ -64,22 +64,22 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
             return getattr(inputs[0], function.__name__)(*inputs[1:], **options)
         raise NotImplementedError(f"it uses np.{function.__name__}")
 
-    def __getitem__(self, index: Any) -> "Array":
+    def __getitem__(self, index: Any) -> Array:
         return Array(self.tensor[index])
 
-    def astype(self, dtype: Any) -> "Array":
+    def astype(self, dtype: Any) -> Array:
         return Array(as_tensor(self, dtype))
 
-    def reshape(self, *shape: Any) -> "Array":
+    def reshape(self, *shape: Any) -> Array:
         return Array(self.tensor.reshape(*shape))
 
     def clip(self, low: Any, high: Any) -> Any:
         return np.minimum(np.maximum(self, low), high)
 
-    def round(self) -> "Array":
+    def round(self) -> Array:
         return Array(self.tensor.round())
 
-    def argmax(self, axis: int) -> "Array":
+    def argmax(self, axis: int) -> Array:
         return Array(self.tensor.argmax(axis))
 
 

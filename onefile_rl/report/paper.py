@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 import matplotlib.colors
 import pydantic
@@ -48,10 +48,9 @@ def inches(width: Any) -> Any:
     return WIDTHS[width] if isinstance(width, str) else width
 
 
-T = TypeVar("T")
 # One value stands for a list of one, and for a table that gives it to every environment.
-Several = Annotated[list[T], BeforeValidator(lambda x: x if isinstance(x, list) else [x]), Field(min_length=1)]
-ByEnv = Annotated[dict[str, T], BeforeValidator(lambda x: x if isinstance(x, dict) else {"*": x})]
+type Several[T] = Annotated[list[T], BeforeValidator(lambda x: x if isinstance(x, list) else [x]), Field(min_length=1)]
+type ByEnv[T] = Annotated[dict[str, T], BeforeValidator(lambda x: x if isinstance(x, dict) else {"*": x})]
 Limits = Annotated[list[FiniteFloat], AfterValidator(check_limits)]
 Label = Annotated[str, AfterValidator(check_label)]
 

@@ -55,7 +55,7 @@ def reach_cells(runs: list[Run], goal: float | None, tag: str, smooth: int) -> l
     for curve in (aggregate.smoothed(run.curves[tag], smooth) for run in runs if tag in run.curves):
         above = curve[curve[:, 2] >= goal]
         firsts.append(above[0, :2] if len(above) else np.full(2, np.inf))
-    never = int(np.isinf(firsts).any(axis=1).sum())
+    never = int(np.isinf(np.array(firsts)).any(axis=1).sum())
     steps, seconds = np.median(firsts, axis=0).tolist()
     medians: list[Cell] = [round(steps), seconds / 60] if np.isfinite(steps) else [None, None]
     return [goal, len(firsts) - never, never, *medians]

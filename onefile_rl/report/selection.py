@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from onefile_rl.methods import Method, as_method, differing, identified, pool, show, split
 from onefile_rl.report.paper import Output, Selection
 from onefile_rl.runs import LeftOut, Run
 from onefile_rl.user_input import BadInput, nearest, pick
-
-T = TypeVar("T")
 
 
 @contextmanager
@@ -100,6 +98,6 @@ def chosen(output: Output, methods: list[Method]) -> tuple[list[Method], list[st
     return [method for method in narrowed if method.runs], envs
 
 
-def by_env(values: dict[str, T], envs: Iterable[str]) -> dict[str, T]:
+def by_env[T](values: dict[str, T], envs: Iterable[str]) -> dict[str, T]:
     """Spread a table whose keys are ids or patterns over the environments. A later key wins."""
     return {env: value for pattern, value in values.items() for env in pick([pattern], envs, "environment")}

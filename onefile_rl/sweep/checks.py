@@ -30,7 +30,7 @@ def ask(job: Job) -> tuple[dict[str, Any], str]:
         raise BadInput(f"{job}\n{process.stderr.strip()}")
     try:
         return dict(json.loads(process.stdout.strip().rpartition("\n")[2])), process.stderr.strip()
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return {}, process.stderr.strip()
 
 

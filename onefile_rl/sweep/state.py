@@ -26,7 +26,7 @@ def read_record(job: Job) -> dict[str, Any]:
     for path in (job.file(".json"), job.file("").with_name(f"{job.old_name}.json")):
         try:
             record = read_json(path)
-        except (OSError, ValueError):
+        except OSError, ValueError:
             continue
         if record.get("format") == 1:
             device = job.given.get("device") or record.get("device")

@@ -21,7 +21,7 @@ def strings(source: str | bytes) -> list[str]:
     """Those in Python code, or in JSON."""
     try:
         constants = [node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)]
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         return []
     return [value for value in constants if isinstance(value, str)]
 

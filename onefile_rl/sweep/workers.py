@@ -17,7 +17,7 @@ from onefile_rl.sweep.jobs import Job
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def visible_gpus() -> list[str]:
