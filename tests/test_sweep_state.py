@@ -170,6 +170,12 @@ def test_a_sweep_of_the_second_release_goes_on_after_its_script_has_changed(here
     assert (ended.returncode, ended.stdout, sorted(home.glob("runs/*"))) == (0, "3 finished\n", before), ended.stderr
 
 
+def test_a_script_of_the_second_release_finishes_on_box2d(home, second_release):
+    short = ["--total-timesteps", 64, "--num-steps", 4, "--eval-episodes", 1, "--no-compile"]
+    ended = sweep("--scripts", "old_ppo.py", "--envs", "LunarLander-v3", "--no-check", "--", *short, cwd=home)
+    assert (ended.returncode, ended.stdout) == (0, "1 finished\n"), ended.stdout
+
+
 def test_earlier_code_also_runs_the_seeds_that_had_not_begun(here, home):
     assert here(*STAND_IN, "--earlier-code")[0] == 2
     here(*STAND_IN, "--seeds", 1)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import hashlib
-import importlib
+import importlib.metadata
 import json
 import os
 import sys
@@ -153,6 +153,12 @@ class Watcher:
         return found
 
 
+def version_of(distribution_name: str) -> str:
+    """A stored sweep's scripts of 0.1 and 0.2 ask for the version of Box2D, whose package is now box2d-py."""
+    renamed = distribution_name == "Box2D" and list(importlib.metadata.distributions(name="box2d-py"))
+    return importlib.metadata.distribution("box2d-py" if renamed else distribution_name).version
+
+
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
     del sys.modules[__name__]
@@ -164,3 +170,4 @@ if __name__ == "sitecustomize":
         watcher = Watcher(os.environ[TRAIL], os.environ[SCRIPT])
         sys.addaudithook(watcher.hook)
         os.path.exists = watcher.exists
+        importlib.metadata.version = version_of
