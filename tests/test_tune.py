@@ -31,6 +31,13 @@ from onefile_rl.tune import importance, main, space
 STAND_IN = ["--script", "stand_in.py", "--space", "space.toml"]
 BRIEF = [*STAND_IN, "--finalists", 1, "--final-seeds", 1]
 BASE = {"rate": 0.5, "epochs": 4, "steps": 1000, "limit": None, "sizes": [64], "gamma": 0.93, "eval-seed": 1}
+KILLER = """
+import os, pathlib, sys
+from onefile_rl.tune import main
+journal = pathlib.Path("tuning/study.log")
+os.fsync = lambda _: journal.exists() and journal.read_text().count("\\n") >= {write} and os.kill(os.getpid(), 9)
+main(sys.argv[1:])
+"""
 
 
 @pytest.fixture
@@ -148,6 +155,18 @@ def test_a_stopped_search_goes_on_with_its_trials(tune, home, stop):
     (home / "go").touch()
     assert tune(*words)[0] == 0 and [row["Outcome"] for row in rows(home, "trials")] == ["finished"] * 3
     assert sorted(run["flags"]["resumed"] for run in finished(home, "search")) == [False, True, True]
+
+
+@pytest.mark.parametrize("write", [pytest.param(n, marks=[] if n == 6 else pytest.mark.slow) for n in range(1, 13)])
+def test_a_search_killed_while_it_writes_its_journal_goes_on(home, write):
+    (home / "space.toml").write_text("rate = { low = 0, high = 10 }")
+    (home / "killer.py").write_text(KILLER.format(write=write))
+    words = [*map(str, BRIEF), "--trials", "2"]
+    killed = subprocess.run([sys.executable, "killer.py", *words], cwd=home, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert killed.returncode == -9
+    subprocess.run(command(*words, tool="tune"), cwd=home, check=True, timeout=60)
+    assert [row["Outcome"] for row in rows(home, "trials")] == ["finished"] * 2
+    assert sorted(run["flags"]["rate"] == 1 for run in finished(home, "search")) == [False, True], "One is untuned."
 
 
 def test_a_finished_study_runs_nothing_more_until_it_is_given_more_trials(tune, home):

@@ -30,7 +30,9 @@ class Study:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         plan.folder.mkdir(parents=True, exist_ok=True)
         self.plan, self.lock = plan, filelock.FileLock(plan.folder / ".study.lock")
-        self.storage = JournalStorage(JournalFileBackend(str(plan.folder / "study.log")))
+        # Optuna's own lock outlives a process that is killed, and the next would wait for ever.
+        journal = JournalFileBackend(str(plan.folder / "study.log"), self.lock)  # type: ignore[arg-type]
+        self.storage = JournalStorage(journal)
         subject = {"script, environment or flags": plan.untuned.name, "--metric": plan.metric}
         subject["search space"] = json.dumps(plan.space, sort_keys=True, default=str)
         with self.lock:
