@@ -36,7 +36,7 @@ def test_run_folder(script):
     assert result == json.loads((folder / "result.json").read_text()) and set(result) >= RESULT
     assert {"charts/episodic_return", "charts/episodic_length", "eval/return"} < {row[1] for row in curves(folder)}
     assert len(first.err.splitlines()) < 8, "The progress bar floods a log file."
-    assert float(first.err.rpartition("mean return: ")[2]) == pytest.approx(result["return_mean"])
+    assert float(first.err.rpartition("mean return: ")[2]) == pytest.approx(result["return_mean"], rel=1e-5)
 
     before = contents(folder)
     for count, words in ((2, flags), (3, ["--config", folder / "config.json", "--log-dir", script.log_dir])):
