@@ -143,7 +143,7 @@ def test_pixel_normaliser_travels_with_the_model(script):
 def test_action_bounds(script):
     wide = {"hidden_sizes": (64, 64), "gradient_steps": 4, "policy_frequency": 8}  # A narrow critic may stay linear.
     changes = {"ddqn_metaworld": {"bins": 5}, "td3_mujoco": wide | {"learning_rate": 3e-3}}
-    changes |= dict.fromkeys(XQC, dict(critic_sizes=(64, 64), q_lr=5e-3, gradient_steps=4, policy_frequency=8))
+    changes |= {name: dict(critic_sizes=(64, 64), q_lr=5e-3, gradient_steps=4, policy_frequency=8) for name in XQC}
     run = script.train("Aim", **changes.get(script.name, wide if script.name.startswith("sac_") else {}))
     action = run.agent.act(run.observations(0))
     margin = 0.5 if script.name in XQC else 0.25  # Seeds of those differ by more. Without rescaling, it ends at 1 or 4.
