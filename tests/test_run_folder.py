@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from harness import ACTOR_CRITIC, ATARI_Q, ATARI_ROLLOUTS, BOX, ROOT, contents, curves, logged, same_weights
+from harness import ACTOR_CRITIC, ATARI_Q, ATARI_ROLLOUTS, BOX, PPO, ROOT, XQC, contents, curves, logged, same_weights
 
 SHORT = {"total_timesteps": 256}
 RESULT = {"format", "script", "env_id", "seed", "steps", "seconds", "stop_reason", "returns", "return_mean"}
@@ -129,12 +129,13 @@ def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys
         (tmp_path / f"{name}.json").write_text(text)
     real = ["--log-dir", str(script.log_dir)]
     toy, rate = script.flags(), f"--{script.rate.replace('_', '-')}"
+    width = "--critic-sizes" if script.name in XQC else "--hidden-size" if script.pixels else "--hidden-sizes"
     cases = [
         ([*real, "--env-id", "NoSuchGame-v0"], "NoSuchGame"),
         ([*real, "--env-id", "LunarLander-v2"], "LunarLander-v3"),
         ([*real, "--env-id", "no_such_package:Game-v0"], "no_such_package"),
         ([*toy, "--num-envs", "1e6"], "16384"),
-        ([*toy, "--hidden-size" + "s" * (not script.pixels), "1e6"], "16384"),
+        ([*toy, width, "1e6"], "16384"),
         ([*toy, "--batch-size" if hasattr(script.args(), "batch_size") else "--num-steps", "1e9"], "1000000"),
         ([*toy, "--eval-episodes", "1e9"], "1000000"),
         ([*toy, "--cuda-graphs"], "--compile"),
@@ -151,7 +152,7 @@ def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys
         ([*toy, "--track"], "wandb"),
         ([*toy, "--log-dir", "cut.pt"], "--log-dir"),
         ([*toy, "--init-from", "cut.pt"], "cut.pt"),
-        ([*toy, "--init-from", str(model), "--hidden-size" + "s" * (not script.pixels), "7"], "does not fit"),
+        ([*toy, "--init-from", str(model), width, "7"], "does not fit"),
         ([*real, "--preset", "quick"], "quick"),
         ([*real, "--preset", "fast", "--config", "key.json"], "--preset"),
         *(
@@ -167,7 +168,7 @@ def test_bad_input_is_refused_before_any_folder_is_made(script, tmp_path, capsys
         cases += [([*toy, "--buffer-size", "1e13"], "allocate"), ([*toy, "--buffer-size", "1"], "--buffer-size")]
     else:
         cases += [([*toy, "--num-steps", "1e6", "--dry-run"], "1,000,000")]
-    if script.name != "ppo_lunarlander":
+    if script.name not in PPO:
         cases += [
             (script.flags("Walk", {"box": script.name not in BOX}), "Discrete(2)" if script.name in BOX else "Box")
         ]
