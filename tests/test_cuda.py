@@ -25,7 +25,8 @@ def finish(script, words, **options):
 @with_and_without_graphs
 def test_compiled_code_learns_a_known_value(script, cuda_graphs):
     run = finish(script, script.flags("Loop", compile=True, cuda_graphs=cuda_graphs))
-    assert run.value(1) == pytest.approx(10, abs=0.5)
+    state, worth = (0, 9) if script.name == "ppo_recurrent" else (1, 10)  # With no memory, it knows only the start.
+    assert run.value(state) == pytest.approx(worth, abs=0.5)
 
 
 @with_and_without_graphs

@@ -259,7 +259,8 @@ def test_the_callers_settings_come_back(script):
         handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
         return torch.get_num_threads(), torch.backends.mkldnn.matmul.fp32_precision, handlers
 
-    before, wide = state(), {"hidden_size": 4096} if script.pixels else {"hidden_sizes": (256, 256)}
+    sizes = "critic_sizes" if script.name in XQC else "hidden_sizes"
+    before, wide = state(), {"hidden_size": 4096} if script.pixels else {sizes: (256, 256)}
     script.train(total_timesteps=8, threads=before[0] + 1, **wide)
     assert state() == before and torch.get_float32_matmul_precision() == "highest"
 
