@@ -44,6 +44,7 @@ def test_every_script_exports(script, export, tmp_path):
     assert answer["steps_differing"] == 0, answer
     if script.name != "ppo_recurrent":
         rows = run.observations(*range(8))
+        rows = rows.astype(np.float64) if script.name == "sac_multitask" else rows  # as its environments give them
         (actions,) = onnx_file(tmp_path / "my policy.onnx").run(None, {"observations": rows})
         assert np.allclose(actions, run.agent.act(rows), atol=1e-5)
     assert str(ROOT).encode() not in (tmp_path / "my policy.onnx").read_bytes()
